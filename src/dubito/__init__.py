@@ -1,0 +1,62 @@
+"""Make a neural network say how sure it is, and say whether to believe it."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dubito import likelihoods, priors
+    from dubito.checks import Check
+    from dubito.errors import FitError, InputError, TrustWarning
+    from dubito.evaluation import evaluate
+    from dubito.fitting import fit
+    from dubito.inference.posterior import Posterior
+    from dubito.loading import load
+    from dubito.methods import MAP, MCLMC, Ensemble
+    from dubito.predictive import Predictive
+
+__all__ = [
+    "MAP",
+    "MCLMC",
+    "Check",
+    "Ensemble",
+    "FitError",
+    "InputError",
+    "Posterior",
+    "Predictive",
+    "TrustWarning",
+    "evaluate",
+    "fit",
+    "likelihoods",
+    "load",
+    "priors",
+]
+
+# Names are imported on first use, so that `dubito --help` answers without torch.
+_HOMES = {
+    "Check": "checks",
+    "Ensemble": "methods",
+    "FitError": "errors",
+    "InputError": "errors",
+    "MAP": "methods",
+    "MCLMC": "methods",
+    "Posterior": "inference.posterior",
+    "Predictive": "predictive",
+    "TrustWarning": "errors",
+    "evaluate": "evaluation",
+    "fit": "fitting",
+    "load": "loading",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"dubito.{_HOMES[name]}"), name)
+    if name in __all__:
+        return import_module(f"dubito.{name}")
+    if name == "__version__":
+        return import_module("importlib.metadata").version("dubito")
+    raise AttributeError(f"module 'dubito' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Plain parts that know nothing of networks or inference."""

@@ -1,0 +1,197 @@
+"""One batch, in whatever form the user has it, as arguments for the model and targets."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dubito.errors import InputError
+
+
+class Placement(NamedTuple):
+    """Where the model is, and its floating-point type."""
+
+    device: torch.device
+    dtype: torch.dtype
+
+    def put(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device, self.dtype if tensor.is_floating_point() else None)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The arguments of one call of the model."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @classmethod
+    def of(cls, given: Any, placement: Placement) -> "Inputs":
+        if isinstance(given, Mapping):
+            inputs = cls((), {key: value for key, value in given.items() if key != "labels"})
+        elif isinstance(given, tuple | list) and not is_nested_numbers(given):
+            inputs = cls(tuple(given), {})
+        else:
+            inputs = cls((as_tensor(given, "the inputs"),), {})
+        return inputs._convert(
+            lambda value: (
+                placement.put(as_tensor(value, "the inputs")) if is_array(value) else value
+            )
+        )
+
+    @property
+    def values(self) -> list[Any]:
+        return [*self.args, *self.kwargs.values()]
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [value for value in self.values if isinstance(value, Tensor)]
+
+    @property
+    def rows(self) -> int | None:
+        """The length that all arguments share, or None if they cannot be cut into rows."""
+        lengths = {
+            len(value) if isinstance(value, Tensor) and value.ndim else None
+            for value in self.values
+            if not isinstance(value, bool | int | float | str | None)
+        }
+        return lengths.pop() if len(lengths) == 1 else None
+
+    def take(self, rows: slice | Tensor) -> "Inputs":
+        if isinstance(rows, slice) and rows == slice(None):
+            return self
+        return self._convert(lambda value: value[rows] if isinstance(value, Tensor) else value)
+
+    def copied(self) -> "Inputs":
+        return self._convert(lambda value: value.clone() if isinstance(value, Tensor) else value)
+
+    def require_finite(self, rows_before: int = 0) -> None:
+        for tensor in self.tensors:
+            # A mask that is added to attention scores holds -inf by design.
+            is_mask = tensor.ndim > 1 and len(self.tensors) > 1 and _is_additive_mask(tensor)
+            if not is_mask:
+                require_finite(tensor, "the inputs", rows_before)
+
+    def _convert(self, convert: Callable[[Any], Any]) -> "Inputs":
+        kwargs = {key: convert(value) for key, value in self.kwargs.items()}
+        return Inputs(tuple(map(convert, self.args)), kwargs)
+
+
+class Batch(NamedTuple):
+    inputs: Inputs
+    targets: Tensor
+    #: It came as one mapping with "labels", so the model may compute a loss of its own.
+    labelled: bool = False
+
+    @classmethod
+    def of(cls, given: Any, placement: Placement) -> "Batch":
+        if isinstance(given, Mapping):
+            if "labels" not in given:
+                raise InputError(
+                    f'a batch is a mapping with the keys {list(given)} and no "labels". '
+                    'Put the targets under "labels", or give (inputs, targets).'
+                )
+            inputs, targets = given, given["labels"]
+        elif isinstance(given, tuple | list) and len(given) == 2:
+            inputs, targets = given
+        else:
+            size = f" of {len(given)} items" if isinstance(given, tuple | list) else ""
+            raise InputError(
+                f"a batch is a {type(given).__name__}{size}. It must be (inputs, targets), with "
+                'several inputs in a tuple of their own, or a mapping with "labels".'
+            )
+        targets = as_tensor(targets, "the targets").to(placement.device)
+        if targets.ndim == 0:
+            raise InputError(
+                "a batch has a single number as its targets, so it looks like one row. "
+                "Put the rows in a DataLoader, or give (X, y)."
+            )
+        return cls(Inputs.of(inputs, placement), targets, isinstance(given, Mapping))
+
+    @property
+    def rows(self) -> int:
+        return len(self.targets)
+
+    @property
+    def divisible(self) -> bool:
+        return self.inputs.rows == self.rows
+
+    def take(self, rows: slice | Tensor) -> "Batch":
+        return self._replace(inputs=self.inputs.take(rows), targets=self.targets[rows])
+
+
+def join(batches: Sequence[Batch]) -> list[Batch]:
+    """The same rows in the same order, with neighbouring batches of one form made into one."""
+    runs: list[list[Batch]] = []
+    for batch in batches:
+        if (
+            runs
+            and batch.divisible
+            and runs[-1][0].divisible
+            and _form(batch) == _form(runs[-1][0])
+        ):
+            runs[-1].append(batch)
+        else:
+            runs.append([batch])
+    return [run[0] if len(run) == 1 else _concatenate(run) for run in runs]
+
+
+def _form(batch: Batch) -> list[Any]:
+    values = [*batch.inputs.values, batch.targets]
+    return [
+        *batch.inputs.kwargs,
+        *((v.shape[1:], v.dtype) if isinstance(v, Tensor) else v for v in values),
+    ]
+
+
+def _concatenate(batches: Sequence[Batch]) -> Batch:
+    first = batches[0].inputs
+    values = [
+        torch.cat(parts) if isinstance(parts[0], Tensor) else parts[0]
+        for parts in zip(*(batch.inputs.values for batch in batches), strict=True)
+    ]
+    kwargs = dict(zip(first.kwargs, values[len(first.args) :], strict=True))
+    inputs = Inputs(tuple(values[: len(first.args)]), kwargs)
+    return batches[0]._replace(inputs=inputs, targets=torch.cat([b.targets for b in batches]))
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, Tensor) or hasattr(value, "__array__")
+
+
+def is_nested_numbers(value: Any) -> bool:
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+    return isinstance(value, int | float | np.number)
+
+
+def as_tensor(value: Any, what: str) -> Tensor:
+    if isinstance(value, Tensor):
+        return value.detach()
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", UserWarning)  # Read-only arrays: we never write.
+            return torch.as_tensor(np.asarray(value, order="C"))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(
+            f"{what} are a {type(value).__name__} that does not hold only numbers. "
+            "Give a tensor or a numeric array."
+        ) from error
+
+
+def require_finite(tensor: Tensor, what: str, rows_before: int = 0) -> None:
+    if tensor.is_floating_point() and not tensor.is_sparse and not tensor.isfinite().all():
+        tensor = torch.atleast_1d(tensor)
+        place = tuple((~tensor.isfinite()).nonzero()[0].tolist())
+        raise InputError(
+            f"{what} hold {tensor[place].item()} in row {rows_before + place[0]} "
+            "(counting from 0). Remove that row, or fill in the value."
+        )
+
+
+def _is_additive_mask(tensor: Tensor) -> bool:
+    return not tensor.is_sparse and bool(((tensor == 0) | (tensor == -torch.inf)).all())

@@ -1,0 +1,104 @@
+"""Data in any accepted form, as batches that can be gone through again and again."""
+
+import functools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
+
+from dubito.base.batches import Batch, Inputs, Placement, is_array, is_nested_numbers, join
+from dubito.base.settings import whole_number
+from dubito.errors import InputError
+
+DEFAULT_BATCH_SIZE = 128
+
+
+class Data:
+    """An `(X, y)` pair, a `Dataset`, or a re-iterable of batches."""
+
+    def __init__(
+        self, source: Any, placement: Placement, batch_size: int | None = None, name: str = "data"
+    ) -> None:
+        if batch_size is not None:
+            batch_size = whole_number("batch_size", batch_size, at_least=1)
+        self.name, self.batch_size, self._placement = name, batch_size, placement
+        if type(source) is TensorDataset and len(source.tensors) == 2:
+            source = source.tensors
+        self._source = source
+        self._table = Batch.of(source, placement) if _is_one_batch(source) else None
+        if self._table is not None:
+            _require_same_length(self._table, name)
+        elif isinstance(source, Iterator) and not isinstance(source, Dataset):
+            raise InputError(
+                f"{name} is a {type(source).__name__}, which can be read only once. "
+                "Give a list of its batches, a Dataset or a DataLoader."
+            )
+        elif is_array(source) or isinstance(source, str) or not _has_rows(source):
+            raise InputError(
+                f"{name} is a {type(source).__name__}. Give an (X, y) pair, a Dataset, "
+                "or a DataLoader or list of (inputs, targets) batches."
+            )
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self.batches()
+
+    def batches(self, *, shuffle: bool = False) -> Iterator[Batch]:
+        """One pass. The user's own batches are never recut or reordered."""
+        size = self.batch_size or DEFAULT_BATCH_SIZE
+        if self._table is None:
+            for given in _loader(self._source, size, shuffle):
+                if (batch := Batch.of(given, self._placement)).rows:
+                    yield batch
+        elif self._table.divisible and self._table.rows:
+            rows = self._table.rows
+            order = torch.randperm(rows) if shuffle else torch.arange(rows)
+            # Even sizes: a last batch of one row would break BatchNorm.
+            for index in order.tensor_split(-(-rows // size)):
+                yield self._table.take(index)
+        elif self._table.rows:
+            yield self._table
+
+    @functools.cached_property
+    def whole(self) -> list[Batch]:
+        """One pass kept in memory, in as few batches as possible: the same rows every time."""
+        return join(list(self)) if self._table is None else [self._table]
+
+
+def input_batches(source: Any, placement: Placement) -> Iterator[Inputs]:
+    """A DataLoader or Dataset as batches, without their targets; anything else as one batch."""
+    if not isinstance(source, DataLoader | Dataset):
+        yield Inputs.of(source, placement)
+        return
+    for batch in _loader(source, DEFAULT_BATCH_SIZE, shuffle=False):
+        if isinstance(batch, tuple | list) and len(batch) <= 2:
+            batch = batch[0]
+        yield Inputs.of(batch, placement)
+
+
+def _loader(source: Any, batch_size: int, shuffle: bool) -> Iterable[Any]:
+    if not isinstance(source, Dataset):
+        return source
+    return DataLoader(source, batch_size, shuffle and not isinstance(source, IterableDataset))
+
+
+def _has_rows(source: Any) -> bool:
+    return isinstance(source, Iterable | Dataset)
+
+
+def _is_one_batch(source: Any) -> bool:
+    if isinstance(source, Mapping):
+        return True
+    if not isinstance(source, tuple | list) or len(source) != 2:
+        return False
+    targets = source[1]
+    is_text = isinstance(targets, list) and bool(targets) and isinstance(targets[0], str)
+    return is_array(targets) or is_nested_numbers(targets) or is_text
+
+
+def _require_same_length(batch: Batch, name: str) -> None:
+    if batch.inputs.rows not in (None, batch.rows):
+        raise InputError(
+            f"{name} has {batch.inputs.rows} rows of inputs but {batch.rows} of targets. "
+            "Give one target for each row."
+        )

@@ -1,0 +1,49 @@
+"""Writing a file whole or not at all."""
+
+import contextlib
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from dubito.errors import InputError
+
+
+def require_writable(path: Path) -> None:
+    """Find out now, and not after the work, that the result could not be kept."""
+    folder = path.resolve().parent
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Give the name of a file to write.")
+    if not folder.is_dir():
+        raise InputError(f"cannot write {path}: the folder {path.parent} does not exist.")
+    if not os.access(path if _is_stream(path) else folder, os.W_OK):
+        raise InputError(f"cannot write {path}: permission denied. Choose another place.")
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Yield a new file that takes the place of `path` only once it is complete and on disk."""
+    require_writable(path)
+    if _is_stream(path):
+        with path.open("wb") as stream:
+            yield stream
+        return
+    path = path.resolve()
+    partial = path.with_name(f".dubito-{secrets.token_hex(8)}.partial")
+    try:
+        with partial.open("xb") as file:
+            if path.exists():
+                shutil.copymode(path, partial)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _is_stream(path: Path) -> bool:
+    """A pipe or a device, which is to be written to and never replaced."""
+    return path.exists() and not path.is_file()

@@ -1,0 +1,95 @@
+"""Validation of settings, and their form as JSON."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from dubito.errors import InputError
+
+
+def whole_number(name: str, value: Any, *, at_least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < at_least:
+        raise InputError(f"{name} is {value!r}. It must be a whole number of at least {at_least}.")
+    return int(value)
+
+
+def real_number(
+    name: str, value: Any, *, above: float = -math.inf, below: float = math.inf
+) -> float:
+    if getattr(value, "ndim", None) == 0:
+        value = value.item()
+    is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if is_real and above < float(value) < below:
+        return float(value)
+    bounds = [f" above {above:g}"] if above > -math.inf else []
+    bounds += [f" below {below:g}"] if below < math.inf else []
+    raise InputError(f"{name} is {value!r}. It must be a finite number{' and'.join(bounds)}.")
+
+
+class Settings:
+    """Base of the frozen dataclasses that users fill in: methods, likelihoods and priors.
+
+    The validators store plain Python numbers, so that numpy's and torch's can be saved too.
+    """
+
+    def _whole(self, *names: str, at_least: int) -> None:
+        for name in self._given(names):
+            value = whole_number(self._label(name), getattr(self, name), at_least=at_least)
+            object.__setattr__(self, name, value)
+
+    def _real(self, *names: str, above: float = -math.inf, below: float = math.inf) -> None:
+        for name in self._given(names):
+            value = real_number(self._label(name), getattr(self, name), above=above, below=below)
+            object.__setattr__(self, name, value)
+
+    def _label(self, name: str) -> str:
+        return f"{type(self).__name__}'s {name}"
+
+    def _given(self, names: tuple[str, ...]) -> list[str]:
+        """Leave out those left at a default of None."""
+        return [
+            name
+            for name in names
+            if getattr(self, name) is not None or getattr(type(self), name, 0) is not None
+        ]
+
+
+@dataclass(frozen=True)
+class Custom:
+    """Stands for an object of the user's own class, of which a file holds only the name."""
+
+    name: str
+
+
+def describe(value: Any) -> Any:
+    """Settings as JSON. Only Dubito's own classes are written out."""
+    if isinstance(value, Custom):
+        return {"custom": value.name}
+    if isinstance(value, Mapping):
+        # Pairs, since the order of patterns matters.
+        return {"pairs": [[key, describe(item)] for key, item in value.items()]}
+    if isinstance(value, tuple | list):
+        return [describe(item) for item in value]
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if dataclasses.is_dataclass(value) and type(value).__module__.startswith("dubito."):
+        fields = {f.name: describe(getattr(value, f.name)) for f in dataclasses.fields(value)}
+        return {"class": type(value).__name__, "settings": fields}
+    return {"custom": getattr(value, "__name__", type(value).__name__)}
+
+
+def rebuild(description: Any, classes: Mapping[str, type]) -> Any:
+    """Invert `describe`. A name is looked up in `classes`, never imported."""
+    if isinstance(description, list):
+        return tuple(rebuild(item, classes) for item in description)
+    if not isinstance(description, dict):
+        return description
+    if "custom" in description:
+        return Custom(description["custom"])
+    if "pairs" in description:
+        return {key: rebuild(item, classes) for key, item in description["pairs"]}
+    settings = {key: rebuild(item, classes) for key, item in description["settings"].items()}
+    return classes[description["class"]](**settings)

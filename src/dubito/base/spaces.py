@@ -1,0 +1,59 @@
+"""Where inference happens: all weights, some of them, or an affine subspace."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+class Space(ABC):
+    """A map from coordinates `(chains, K)` to a network's weights `(chains, D)`."""
+
+    @abstractmethod
+    def weights(self, coordinates: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def coordinates(self, weights: Tensor) -> Tensor:
+        """The point of this space that is nearest to each row of weights."""
+
+
+@dataclass(frozen=True)
+class AllWeights(Space):
+    def weights(self, coordinates: Tensor) -> Tensor:
+        return coordinates
+
+    def coordinates(self, weights: Tensor) -> Tensor:
+        return weights
+
+
+@dataclass(frozen=True)
+class Subset(Space):
+    """The weights at `index` vary, and the others stay as in `anchor`.
+
+    >>> Subset(torch.tensor([1.0, 2.0, 3.0]), torch.tensor([2])).weights(torch.tensor([[9.0]]))
+    tensor([[1., 2., 9.]])
+    """
+
+    anchor: Tensor
+    index: Tensor
+
+    def weights(self, coordinates: Tensor) -> Tensor:
+        return self.anchor.expand(len(coordinates), -1).index_copy(1, self.index, coordinates)
+
+    def coordinates(self, weights: Tensor) -> Tensor:
+        return weights[:, self.index]
+
+
+@dataclass(frozen=True)
+class Affine(Space):
+    """θ = origin + basis z, with a basis of shape `(D, K)` whose columns may have any length."""
+
+    origin: Tensor
+    basis: Tensor
+
+    def weights(self, coordinates: Tensor) -> Tensor:
+        return self.origin + coordinates @ self.basis.T
+
+    def coordinates(self, weights: Tensor) -> Tensor:
+        return torch.linalg.lstsq(self.basis, (weights - self.origin).T).solution.T

@@ -1,0 +1,22 @@
+"""`evaluate`: how well a posterior predicts."""
+
+from typing import Any
+
+from dubito.errors import InputError
+from dubito.inference.posterior import Posterior
+from dubito.predictive import scores
+
+
+def evaluate(posterior: Posterior, data: Any) -> dict[str, float]:
+    """Score the posterior on data in any form that `fit` takes, or a table model on a table.
+
+    Returns:
+        Means over the observed target elements, in the targets' units. For numbers: "nll",
+        "rmse", "crps" and "coverage", that of the central 95% interval. For classes: "nll",
+        "perplexity", "accuracy", "brier" (from 0 to 2) and "ece" (15 bins of equal width).
+    """
+    if not isinstance(posterior, Posterior):
+        raise InputError(
+            f"evaluate was given a {type(posterior).__name__}. It needs what fit or load returns."
+        )
+    return scores.summarise(scores.pointwise(posterior._predictions(data)))

@@ -1,0 +1,88 @@
+"""`fit`: from a model and data to a posterior."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from dubito.base.run import Run, seeded
+from dubito.errors import TrustWarning
+from dubito.inference import fit_checks
+from dubito.inference.flat_prior import PriorChoice
+from dubito.inference.posterior import Posterior
+from dubito.inference.problem import Problem
+from dubito.likelihoods import Likelihood
+from dubito.methods.mclmc import MCLMC
+from dubito.methods.method import Method, as_method
+from dubito.network.modules import Output, device_of
+from dubito.predictive import scores
+
+_DEFAULT_METHOD = MCLMC()
+
+
+def fit(
+    model: nn.Module | Sequence[nn.Module],
+    data: Any,
+    *,
+    likelihood: str | Likelihood,
+    method: Method = _DEFAULT_METHOD,
+    prior: PriorChoice | None = None,
+    validation: Any = None,
+    batch_size: int | None = None,
+    output: Output = None,
+    seed: int = 0,
+    progress: bool | None = None,
+    n_jobs: int | None = None,
+) -> Posterior:
+    """Infer the model's weights. The model and the global random state stay as they are.
+
+    Args:
+        model: Any module, or a list of trained ones as the starts of chains or members.
+        data: An `(X, y)` pair, a `Dataset`, or a re-iterable of batches such as a `DataLoader`.
+        likelihood: "gaussian", "heteroscedastic", "student_t", "poisson", "bernoulli",
+            "categorical", or an object from `db.likelihoods`.
+        method: How to infer, with its settings.
+        prior: One for all parameters, or a mapping by name pattern. None lets the method choose.
+        validation: Unseen rows in any form of `data`, for early stopping and for checks.
+        batch_size: Rows in a training step, for a pair or a `Dataset`.
+        output: Picks the tensor from what the model returns: an index, a name or a function.
+        seed: On one machine and engine, a seed gives one posterior for any `n_jobs`.
+        progress: Show bars on standard error. None shows them in a terminal or a notebook.
+        n_jobs: Threads for the fused kernel; -1 for all cores, None for as many as torch uses.
+
+    Raises:
+        InputError: Before the long work, if something cannot be used.
+        FitError: If the run breaks down.
+
+    >>> import dubito as db
+    >>> x = torch.tensor([[-1.0], [0.0], [1.0], [2.0], [3.0]])
+    >>> y = torch.tensor([-1.0, 0.5, 1.0, 2.5, 2.0])
+    >>> noise = db.likelihoods.Gaussian(noise_sd=0.5)
+    >>> posterior = db.fit(nn.Linear(1, 1), (x, y), likelihood=noise, method=db.MCLMC())
+    >>> p = posterior.predict(torch.tensor([[4.0]]))
+    >>> f"{p.mean.item():.0f} ± {p.std.item():.1f}"
+    '3 ± 0.7'
+    """
+    method, run = as_method(method), Run.start(seed, n_jobs, progress)
+    with torch.inference_mode(False), seeded(run.seed, device_of(model)):
+        problem = Problem.pose(
+            model,
+            data,
+            likelihood,
+            prior=prior,
+            validation=validation,
+            batch_size=batch_size,
+            output=output,
+        )
+        posterior = method._fit(problem, run)
+        checks = [*posterior.checks, *fit_checks.on_training_rows(problem, posterior)]
+        if problem.validation is not None:
+            unseen = scores.pointwise(posterior._predictions(problem.validation))
+            checks.append(fit_checks.on_unseen_rows(unseen, "Try db.MCLMC() with more chains."))
+    for check in checks:
+        if check.verdict != "ok":
+            warnings.warn(check.advice, TrustWarning, stacklevel=2)
+    return replace(posterior, checks=tuple(checks))

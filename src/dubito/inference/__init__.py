@@ -1,0 +1,1 @@
+"""Joins networks, data and samplers: the problem, its density, and the posterior."""

@@ -1,0 +1,82 @@
+"""Adam's and MCLMC's loops inside the kernel.
+
+A gradient of a small network takes tens of microseconds, and a step of either in torch takes
+hundreds. Each loop is tested step for step against its twin in `dubito.samplers`.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from dubito.network.kernel import library
+from dubito.network.kernel.density import FusedDensity
+from dubito.network.kernel.library import address
+from dubito.samplers.adam import Adam
+from dubito.samplers.mclmc import Chains, Pace
+
+
+def run_adam(density: FusedDensity, adam: Adam, rates: Tensor) -> None:
+    """Take a full-batch step for each column of `rates`, which is `(chains, steps)`."""
+    rates, shape = rates.contiguous(), adam.position.shape
+    steps = rates.shape[1]
+    arguments = library.Adam(
+        first_step=adam.steps,
+        steps=steps,
+        rates=address(rates, torch.float64, (shape[0], steps)),
+        mean=address(adam.mean, shape=shape),
+        square=address(adam.square, shape=shape),
+    )
+    density.run(library.Task.ADAM, adam.position, arguments, steps)
+    adam.steps += steps
+
+
+class CompiledChains(Chains):
+    def __init__(
+        self,
+        density: FusedDensity,
+        position: Tensor,
+        pace: Pace,
+        max_error: float,
+        seeds: Sequence[int],
+    ) -> None:
+        super().__init__(position, pace, max_error)
+        self._density = density
+        self._seeds = torch.tensor([divmod(seed, 2**32) for seed in seeds], dtype=torch.uint32)
+        # Step t uses draws 2t and 2t + 1, so step 0 is left for the first velocity.
+        self._steps = 1
+        self._velocity = torch.nn.functional.normalize(self.noise(0), dim=1)
+
+    def noise(self, draw: int) -> Tensor:
+        """The kernel's noise, which depends only on the chain's seed and on `draw`."""
+        values = torch.empty(self.position.shape, dtype=torch.float32)
+        arguments = library.Noise(self._seed_address(), draw, address(values))
+        self._density.run(library.Task.NOISE, values, arguments)
+        return values
+
+    def advance(self, steps: int, aims: Tensor | None = None) -> Tensor:
+        position, shape = self.position.clone(), self.position.shape
+        paces = torch.stack(self.pace, dim=1)
+        errors = paces.new_empty(shape[0], steps)
+        arguments = library.Mclmc(
+            first_step=self._steps,
+            steps=steps,
+            seeds=self._seed_address(),
+            velocities=address(self._velocity, shape=shape),
+            scales=address(self.scale, shape=shape),
+            paces=address(paces, torch.float64, (shape[0], len(Pace._fields))),
+            max_error=self.max_error,
+            energy_variances=address(aims, torch.float64, (steps,)),
+            errors=address(errors, torch.float64),
+        )
+        self._density.run(library.Task.MCLMC, position, arguments, 2 * steps)
+        self.position, self.pace = position, Pace(*paces.unbind(1))
+        self._steps += steps
+        return errors
+
+    @property
+    def steps_per_call(self) -> int:
+        return max(1, self._density.steps_per_call // 2)
+
+    def _seed_address(self) -> int | None:
+        return address(self._seeds, torch.uint32, (len(self.position), 2))

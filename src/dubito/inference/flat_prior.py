@@ -1,0 +1,123 @@
+"""Priors laid out along a flat vector, with bounded ones made unbounded."""
+
+import fnmatch
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dubito.errors import InputError
+from dubito.network.layout import Layout
+from dubito.priors import Normal, Prior
+
+#: One prior for all parameters, or priors by shell pattern; the first that matches counts.
+PriorChoice = Prior | Mapping[str, Prior]
+DEFAULT_PRIOR = Normal(precision=1.0)
+
+
+def completed(prior: PriorChoice, layout: Layout) -> PriorChoice:
+    """Check a user's choice, and give the default to parameters that no pattern matches."""
+    if isinstance(prior, Prior):
+        return prior
+    if not isinstance(prior, Mapping) or not all(
+        isinstance(pattern, str) and isinstance(one, Prior) for pattern, one in prior.items()
+    ):
+        raise InputError(
+            f"prior is {prior!r}. Give one such as db.priors.Normal(precision=3.0), "
+            "or a mapping from name patterns to priors."
+        )
+    names = _all_names(layout)
+    for pattern in prior:
+        if not any(_matches(aliases, pattern) for aliases in names.values()):
+            some = ", ".join(list(names)[:6]) + (", ..." if len(names) > 6 else "")
+            raise InputError(
+                f"the prior's pattern {pattern!r} matches no trainable parameter: {some}."
+            )
+    covered = all(any(_matches(aliases, p) for p in prior) for aliases in names.values())
+    return dict(prior) if covered else {**prior, "*": DEFAULT_PRIOR}
+
+
+@dataclass(frozen=True)
+class FlatPrior:
+    """Consecutive stretches of a vector, each with its length and prior.
+
+    Samplers move a free position u. Between two bounds the value is low + (high - low)
+    sigmoid(u), and beside one bound it is that bound ± exp(u).
+    """
+
+    parts: tuple[tuple[int, Prior], ...]
+
+    @classmethod
+    def over(cls, layout: Layout, prior: PriorChoice) -> "FlatPrior":
+        if isinstance(prior, Prior):
+            return cls(((layout.size, prior),))
+        parts = []
+        for name, aliases in _all_names(layout).items():
+            chosen = next(one for pattern, one in prior.items() if _matches(aliases, pattern))
+            parts.append((layout.shapes[name].numel(), chosen))
+        return cls(tuple(parts))
+
+    def __add__(self, other: "FlatPrior") -> "FlatPrior":
+        return FlatPrior(self.parts + other.parts)
+
+    @property
+    def is_normal(self) -> bool:
+        return all(type(prior) is Normal for _, prior in self.parts)
+
+    def of_normals(self, setting: str, *, otherwise: float) -> Tensor:
+        """A setting of the normal priors, for each coordinate."""
+        values = [getattr(p, setting) if type(p) is Normal else otherwise for _, p in self.parts]
+        lengths = torch.tensor([length for length, _ in self.parts])
+        return torch.tensor(values, dtype=torch.float32).repeat_interleave(lengths)
+
+    def log_prob(self, values: Tensor) -> Tensor:
+        terms = [
+            prior.log_prob(part).sum(1, dtype=torch.float64) for part, prior in self._split(values)
+        ]
+        return torch.stack(terms).sum(0)
+
+    def constrain(self, position: Tensor) -> tuple[Tensor, Tensor]:
+        """The values at a free position, and the log of the map's Jacobian."""
+        values, log_jacobian = [], position.new_zeros(len(position), dtype=torch.float64)
+        for free, prior in self._split(position):
+            low, high = prior.bounds
+            if math.isfinite(high - low):
+                values.append((low + (high - low) * free.sigmoid()).clamp(low, high))
+                logs = math.log(high - low) - free.abs() - 2 * (-free.abs()).exp().log1p()
+                log_jacobian = log_jacobian + logs.sum(1)
+            elif math.isfinite(low) or math.isfinite(high):
+                values.append(low + free.exp() if math.isfinite(low) else high - free.exp())
+                log_jacobian = log_jacobian + free.sum(1)
+            else:
+                values.append(free)
+        return values[0] if len(values) == 1 else torch.cat(values, dim=1), log_jacobian
+
+    def free(self, values: Tensor) -> Tensor:
+        """Invert `constrain`. A value on or beyond a bound is first moved just inside."""
+        position = []
+        for part, prior in self._split(values):
+            low, high = prior.bounds
+            if math.isfinite(high - low):
+                part = ((part - low) / (high - low)).logit(eps=1e-3)
+            elif math.isfinite(low) or math.isfinite(high):
+                part = (part - low if math.isfinite(low) else high - part).clamp_min(1e-3).log()
+            position.append(part)
+        return torch.cat(position, dim=1)
+
+    def _split(self, vectors: Tensor) -> list[tuple[Tensor, Prior]]:
+        lengths, priors = zip(*self.parts, strict=True)
+        return list(zip(vectors.split(lengths, dim=1), priors, strict=True))
+
+
+def _all_names(layout: Layout) -> dict[str, list[str]]:
+    names: dict[str, list[str]] = {name: [] for name in layout.shapes}
+    for alias, first in layout.first_names.items():
+        if first in names:
+            names[first].append(alias)
+    return names
+
+
+def _matches(aliases: list[str], pattern: str) -> bool:
+    return any(fnmatch.fnmatchcase(alias, pattern) for alias in aliases)

@@ -1,0 +1,54 @@
+"""Deep ensembles (Lakshminarayanan et al. 2017), of any method."""
+
+from dataclasses import KW_ONLY, dataclass, field, replace
+
+from dubito.base.run import Run
+from dubito.checks import worst_of_each
+from dubito.inference import diagnostics
+from dubito.inference.draws import Draws
+from dubito.inference.posterior import SampledPosterior
+from dubito.inference.problem import Problem
+from dubito.methods.map import MAP
+from dubito.methods.method import Method, as_method
+
+
+@dataclass(frozen=True)
+class Ensemble(Method):
+    """An equal mixture of independent runs of one method.
+
+    Args:
+        method: What each member runs.
+        members: None means 5, or one for each model in a list.
+        redraw: Start every member but the first from fresh weights. Turn it off for a
+            pretrained model; members then differ by their batch order and dropout.
+    """
+
+    method: Method = field(default_factory=MAP)
+    _: KW_ONLY
+    members: int | None = None
+    redraw: bool = True
+
+    def __post_init__(self) -> None:
+        as_method(self.method)
+        self._whole("members", at_least=1)
+
+    def _fit(self, problem: Problem, run: Run) -> SampledPosterior:
+        count = problem.count("members", self.members, default=5)
+        members = [
+            self.method._fit(
+                replace(problem, starts=problem.starting_point(index, run, redraw=self.redraw)),
+                run.child("member", index, label=f"Member {index + 1} of {count}"),
+            )
+            for index in range(count)
+        ]
+        draws = Draws.join([member.draws for member in members])
+        checks = [check for member in members for check in member.checks]
+        if count > 1:
+            checks.append(diagnostics.variety(problem, draws))
+        return replace(
+            members[0],
+            method=self,
+            draws=draws,
+            chains=sum(member.chains for member in members),
+            checks=worst_of_each(checks),
+        )

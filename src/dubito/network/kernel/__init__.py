@@ -1,0 +1,1 @@
+"""The fused kernel: MLPs, their gradients and two inner loops, in C."""

@@ -1,0 +1,107 @@
+"""An MLP's log density on data that are packed once for the kernel."""
+
+import ctypes
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dubito import likelihoods
+from dubito.base.batches import Batch
+from dubito.likelihoods import Likelihood
+from dubito.network.kernel import library
+from dubito.network.kernel.library import address
+from dubito.network.kernel.mlp import Mlp
+
+_CODES = {likelihoods.BY_NAME[name]: code for code, name in enumerate(library.LIKELIHOODS)}
+
+
+@dataclass(frozen=True)
+class FusedDensity:
+    """scale × Σ row weight × log likelihood - Σ precision (x - mean)²/2.
+
+    A position is the network's weights, followed by any inferred log noise levels.
+    """
+
+    mlp: Mlp
+    likelihood: Likelihood
+    rows: int
+    size: int
+    inputs: Tensor
+    targets: Tensor
+    row_weights: Tensor
+    log_noise: Tensor | None
+    threads: int
+    scale: float = 1.0
+    prior_mean: Tensor | None = None
+    prior_precision: Tensor | None = None
+
+    @classmethod
+    def pack(
+        cls,
+        mlp: Mlp,
+        likelihood: Likelihood,
+        batch: Batch,
+        row_weights: Tensor | None,
+        threads: int,
+    ) -> "FusedDensity | None":
+        """None if the kernel does not cover this. `row_weights` are `(chains, rows)`."""
+        table = mlp.table(batch.inputs)
+        if table is None or type(likelihood) not in _CODES:
+            return None
+        size, log_noise = mlp.size, None
+        if isinstance(likelihood, likelihoods.Gaussian):
+            if likelihood.noise_sd is not None:
+                sd = table.new_tensor(likelihood.noise_sd)
+                log_noise = sd.log().expand(mlp.width).contiguous()
+            elif likelihood.shared_noise and mlp.width > 1:
+                return None
+            else:
+                size += mlp.width
+        outputs = table.new_zeros(1, 1, mlp.width).expand(-1, len(table), -1)
+        law = likelihood.distribution_given(outputs, table.new_zeros(1, 1))
+        targets = library.tiled(likelihood.align(law, batch.targets).reshape(len(table), -1))
+        weights = table.new_ones(1, len(table)) if row_weights is None else row_weights
+        weights = torch.nn.functional.pad(weights.float(), (0, -len(table) % library.TILE))
+        inputs = library.tiled(table)
+        return cls(mlp, likelihood, len(table), size, inputs, targets, weights, log_noise, threads)
+
+    def with_prior(self, scale: float, mean: Tensor, precision: Tensor) -> "FusedDensity":
+        return replace(self, scale=scale, prior_mean=mean, prior_precision=precision)
+
+    @property
+    def steps_per_call(self) -> int:
+        """Some 30 ms of gradients for one chain, so that bars move and Ctrl-C is heard."""
+        return math.ceil(2**28 / (max(self.rows, library.TILE) * self.size))
+
+    def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        positions = positions.detach().contiguous()
+        values = positions.new_empty(len(positions), dtype=torch.float64)
+        gradients = torch.empty_like(positions)
+        results = library.Gradients(address(values, torch.float64), address(gradients))
+        self.run(library.Task.GRADIENTS, positions, results)
+        return values, gradients
+
+    def run(
+        self, task: library.Task, positions: Tensor, arguments: ctypes.Structure, steps: int = 1
+    ) -> None:
+        chains = len(positions)
+        shared = len(self.row_weights) == 1
+        padded_rows = len(self.inputs) * library.TILE
+        job: Any = self.mlp.job(positions, self.inputs, self.rows, self.threads, steps)
+        job.positions = address(positions, shape=(chains, self.size))
+        job.likelihood = _CODES[type(self.likelihood)]
+        job.target_columns = self.targets.shape[1]
+        job.targets = address(self.targets)
+        job.row_weights = address(self.row_weights, shape=(1 if shared else chains, padded_rows))
+        job.row_weight_stride = 0 if shared else padded_rows
+        job.log_noise = address(self.log_noise)
+        if isinstance(self.likelihood, likelihoods.Heteroscedastic):
+            job.min_variance = self.likelihood.min_sd**2
+            job.max_log_sd = math.log(self.likelihood.max_sd or math.inf)
+        job.likelihood_scale = self.scale
+        job.prior_mean = address(self.prior_mean, shape=(self.size,))
+        job.prior_precision = address(self.prior_precision, shape=(self.size,))
+        library.run(job, task, arguments)

@@ -1,0 +1,95 @@
+/* The fused kernel's interface. library.py mirrors these structs, field for field.
+ *
+ * Rows lie across the SIMD lanes: data are stored as (tiles, columns, TILE), and a tile goes
+ * through the forward pass, the likelihood and the backward pass while it is in the cache.
+ */
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define TILE 64
+#define WIDEST 16 /* floats in the widest vector of any variant */
+
+enum { IDENTITY, RELU, SILU, TANH };
+enum { GAUSSIAN, HETEROSCEDASTIC, BERNOULLI, CATEGORICAL };
+enum { BASELINE, AVX2, AVX512 };
+
+typedef struct {
+    int64_t inputs, outputs, activation;
+    int64_t weight, bias; /* offsets into a position; bias is -1 if the layer has none */
+} Layer;
+
+/* One call's work: a task per chain, each with one position of `size` floats. */
+typedef struct {
+    int64_t variant, threads, chains, size;
+    float *positions;
+
+    int64_t depth;
+    const Layer *layers;
+    int64_t rows;
+    const float *inputs;
+
+    int64_t likelihood, target_columns;
+    const float *targets;     /* negative labels are ignored */
+    const float *row_weights; /* (chains, tiles, TILE), 0 in the padding */
+    int64_t row_weight_stride; /* floats from one chain's weights to the next; 0 if shared */
+    const float *log_noise;   /* GAUSSIAN: one per output, or NULL if they end the position */
+    double min_variance;      /* HETEROSCEDASTIC: added to the predicted variance */
+    double max_log_sd;        /* HETEROSCEDASTIC: a cap on the predicted log sd */
+
+    /* log density = likelihood_scale * log likelihood - sum precision (x - mean)^2 / 2 */
+    double likelihood_scale;
+    const float *prior_mean, *prior_precision;
+} Job;
+
+typedef struct {
+    double *values;
+    float *gradients;
+} Gradients;
+
+typedef struct {
+    int64_t first_step, steps;
+    const double *rates;  /* (chains, steps) */
+    float *mean, *square; /* the two moments, (chains, size) */
+} Adam;
+
+typedef struct {
+    double step_size, decoherence_length;
+    double error_sum, weight_sum, max_step_size; /* the step-size tuner's memory */
+} Pace;
+
+typedef struct {
+    int64_t first_step, steps;
+    const uint32_t *seeds; /* (chains, 2) */
+    float *velocities;
+    const float *scales; /* the diagonal preconditioner, (chains, size) */
+    Pace *paces;
+    double max_error;               /* a step with a larger energy error is rejected */
+    const double *energy_variances; /* the tuner's aim at each step, or NULL for no tuning */
+    double *errors;                 /* (chains, steps); NaN marks a rejected step */
+} Mclmc;
+
+typedef struct {
+    const uint32_t *seeds;
+    int64_t draw;
+    float *values;
+} Noise;
+
+/* A task does one chain's share of a job, in scratch memory that belongs to its thread. */
+typedef void Task(const Job *job, const void *arguments, int64_t chain, float *scratch);
+
+enum { OUTPUTS, GRADIENTS, ADAM, MCLMC, NOISE, TASKS };
+
+typedef struct {
+    size_t (*scratch_floats)(const Job *job, int64_t task);
+    Task *tasks[TASKS];
+} Variant;
+
+extern const Variant dubito_baseline, dubito_avx2, dubito_avx512;
+
+/* The best variant that this processor runs; it runs all lower ones too. */
+int64_t dubito_best_variant(void);
+
+/* Run a task for every chain. Returns 0, or -1 if memory ran out. */
+int64_t dubito_run(const Job *job, int64_t task, const void *arguments);

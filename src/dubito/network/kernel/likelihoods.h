@@ -1,0 +1,92 @@
+/* Each likelihood takes vector `v` of a tile's outputs, returns the rows' weighted log
+ * probabilities and leaves their derivatives in `delta`. likelihoods.py has the formulas.
+ */
+
+#define HALF_LOG_2PI 0.918938533f
+#define MAX_LOG_SCALE 30.0f
+
+/* A row of weight 0 counts for nothing, even where its term is not finite. */
+INLINE vec weigh(vec weight, vec x) { return keep(weight != 0.0f, weight * x); }
+
+INLINE vec bound_log_scale(vec x) { return at_most(MAX_LOG_SCALE, at_least(-MAX_LOG_SCALE, x)); }
+
+/* `noise_sums` collects the derivative by each log sd; it is NULL if those are fixed. */
+INLINE vec gaussian(int64_t columns, int v, const Column *out, const Column *y, vec weight,
+                    Column *delta, const float *log_noise, vec *noise_sums) {
+    vec total = {0};
+    for (int64_t k = 0; k < columns; k++) {
+        vec given = splat(log_noise[k]), log_sd = noise_sums ? bound_log_scale(given) : given;
+        vec inverse_sd = exponential(-log_sd), z = (y[k][v] - out[k][v]) * inverse_sd;
+        total -= 0.5f * z * z + log_sd + HALF_LOG_2PI;
+        delta[k][v] = weigh(weight, z * inverse_sd);
+        if (noise_sums) noise_sums[k] += weigh(weight, keep(log_sd == given, z * z - 1.0f));
+    }
+    return weigh(weight, total);
+}
+
+INLINE vec heteroscedastic(int64_t columns, int v, const Column *out, const Column *y, vec weight,
+                           Column *delta, float min_variance, float max_log_sd) {
+    vec total = {0};
+    for (int64_t k = 0; k < columns; k++) {
+        vec given = out[columns + k][v], log_sd = at_most(max_log_sd, bound_log_scale(given));
+        vec predicted = exponential(2.0f * log_sd), variance = predicted + min_variance;
+        vec precision = 1.0f / variance, residual = y[k][v] - out[k][v];
+        vec z2 = residual * residual * precision;
+        total -= 0.5f * (z2 + logarithm(variance)) + HALF_LOG_2PI;
+        delta[k][v] = weigh(weight, residual * precision);
+        vec by_log_sd = (z2 - 1.0f) * (predicted * precision);
+        delta[columns + k][v] = weigh(weight, keep(log_sd == given, by_log_sd));
+    }
+    return weigh(weight, total);
+}
+
+INLINE vec bernoulli(int64_t columns, int v, const Column *out, const Column *y, vec weight,
+                     Column *delta) {
+    vec total = {0};
+    for (int64_t k = 0; k < columns; k++) {
+        vec logit = out[k][v], observed = keep(y[k][v] >= 0.0f, weight);
+        vec positive = at_least(0.0f, logit), tail = exponential(logit - 2.0f * positive);
+        vec probability = choose(logit > 0.0f, splat(1.0f), tail) / (1.0f + tail);
+        total += weigh(observed, y[k][v] * logit - positive - logarithm(1.0f + tail));
+        delta[k][v] = weigh(observed, y[k][v] - probability);
+    }
+    return total;
+}
+
+INLINE vec categorical(int64_t classes, int v, const Column *out, const Column *y, vec weight,
+                       Column *delta) {
+    vec label = y[0][v], observed = keep(label >= 0.0f, weight);
+    vec top = out[0][v], sum = {0}, chosen = {0};
+    for (int64_t k = 1; k < classes; k++) top = choose(out[k][v] > top, out[k][v], top);
+    for (int64_t k = 0; k < classes; k++) {
+        delta[k][v] = exponential(out[k][v] - top);
+        sum += delta[k][v];
+        chosen += keep(label == (float)k, out[k][v] - top);
+    }
+    vec inverse = 1.0f / sum;
+    for (int64_t k = 0; k < classes; k++)
+        delta[k][v] = weigh(observed, keep(label == (float)k, splat(1.0f)) - delta[k][v] * inverse);
+    /* 0 * sum restores a NaN, which the logarithm's bit arithmetic would lose. */
+    return weigh(observed, chosen - logarithm(sum) + 0.0f * sum);
+}
+
+static float tile_likelihood(const Job *job, const float *position, const Column *out,
+                             const Column *y, const vec *weights, Column *delta, vec *sums) {
+    int64_t columns = job->target_columns, noise = job->size - columns;
+    vec total = {0};
+    for (int v = 0; v < VECTORS; v++) switch (job->likelihood) {
+        case GAUSSIAN:
+            total += gaussian(columns, v, out, y, weights[v], delta,
+                              job->log_noise ? job->log_noise : position + noise,
+                              job->log_noise ? NULL : sums + noise);
+            break;
+        case HETEROSCEDASTIC:
+            total += heteroscedastic(columns, v, out, y, weights[v], delta, job->min_variance,
+                                     job->max_log_sd);
+            break;
+        case BERNOULLI: total += bernoulli(columns, v, out, y, weights[v], delta); break;
+        default:
+            total += categorical(job->layers[job->depth - 1].outputs, v, out, y, weights[v], delta);
+        }
+    return lane_sum(total);
+}

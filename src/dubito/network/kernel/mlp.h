@@ -1,0 +1,103 @@
+/* A whole network on all tiles: its outputs, and its log density with the gradient.
+ *
+ * Scratch memory holds, in this order: for each layer its values and its slopes; one column
+ * per output for the likelihood's derivative; and a vector of partial sums per parameter.
+ */
+
+INLINE int64_t tiles(const Job *job) { return (job->rows + TILE - 1) / TILE; }
+INLINE int64_t last_width(const Job *job) { return job->layers[job->depth - 1].outputs; }
+
+static size_t forward_floats(const Job *job) {
+    size_t columns = 0;
+    for (int64_t l = 0; l < job->depth; l++) columns += 2 * job->layers[l].outputs;
+    return columns * TILE;
+}
+
+static size_t density_floats(const Job *job) {
+    return forward_floats(job) + last_width(job) * TILE + padded(job->size * LANES);
+}
+
+INLINE const Column *tile_inputs(const Job *job, int64_t tile) {
+    return (const Column *)job->inputs + tile * job->layers[0].inputs;
+}
+
+/* Returns the last layer's values. */
+static Column *forward(const Job *job, const float *position, int64_t tile, Column *values) {
+    const Column *in = tile_inputs(job, tile);
+    for (const Layer *layer = job->layers;; layer++) {
+        layer_forward(layer, position, in, values, values + layer->outputs);
+        if (layer == job->layers + job->depth - 1) return values;
+        in = values;
+        values += 2 * layer->outputs;
+    }
+}
+
+/* Each layer's delta overwrites its slopes, which nothing reads afterwards. */
+static void backward(const Job *job, const float *position, int64_t tile, Column *values,
+                     Column *delta, vec *sums) {
+    const Layer *layer = job->layers + job->depth - 1;
+    if (layer->activation != IDENTITY)
+        for (int64_t j = 0; j < layer->outputs; j++)
+            for (int v = 0; v < VECTORS; v++) delta[j][v] *= values[layer->outputs + j][v];
+    for (; layer > job->layers; layer--) {
+        values -= 2 * layer->inputs;
+        Column *slope = values + layer->inputs;
+        layer_gradient(layer, delta, values, sums);
+        layer_backward(layer, position, delta, layer[-1].activation == IDENTITY ? NULL : slope,
+                       slope);
+        delta = slope;
+    }
+    layer_gradient(layer, delta, tile_inputs(job, tile), sums);
+}
+
+INLINE int all_zero(const float *weights) {
+    for (int row = 0; row < TILE; row++)
+        if (weights[row] != 0.0f) return 0;
+    return 1;
+}
+
+static double log_density(const Job *job, int64_t chain, const float *position, float *gradient,
+                          float *scratch) {
+    Column *delta = (Column *)(scratch + forward_floats(job));
+    vec *sums = (vec *)(delta + last_width(job));
+    memset(sums, 0, job->size * sizeof(vec));
+
+    double value = 0;
+    for (int64_t tile = 0; tile < tiles(job); tile++) {
+        const float *weights = job->row_weights + chain * job->row_weight_stride + tile * TILE;
+        if (all_zero(weights)) continue;
+        const Column *y = (const Column *)job->targets + tile * job->target_columns;
+        Column *out = forward(job, position, tile, (Column *)scratch);
+        value += tile_likelihood(job, position, out, y, (const vec *)weights, delta, sums);
+        backward(job, position, tile, out, delta, sums);
+    }
+
+    float scale = job->likelihood_scale;
+    for (int64_t i = 0; i < job->size; i++) gradient[i] = scale * lane_sum(sums[i]);
+    value *= job->likelihood_scale;
+    if (!job->prior_precision) return value;
+    for (int64_t i = 0; i < job->size; i++) {
+        float offset = position[i] - job->prior_mean[i], pull = job->prior_precision[i] * offset;
+        gradient[i] -= pull;
+        value -= 0.5f * pull * offset;
+    }
+    return value;
+}
+
+/* Writes (chains, rows, outputs). */
+static void outputs_task(const Job *job, const void *arguments, int64_t chain, float *scratch) {
+    int64_t width = last_width(job);
+    float *result = (float *)arguments + chain * job->rows * width;
+    for (int64_t tile = 0; tile < tiles(job); tile++) {
+        const Column *out = forward(job, job->positions + chain * job->size, tile, (Column *)scratch);
+        for (int64_t row = 0; row < TILE && tile * TILE + row < job->rows; row++)
+            for (int64_t j = 0; j < width; j++) *result++ = ((const float *)out[j])[row];
+    }
+}
+
+static void gradients_task(const Job *job, const void *arguments, int64_t chain, float *scratch) {
+    const Gradients *result = arguments;
+    int64_t start = chain * job->size;
+    result->values[chain] =
+        log_density(job, chain, job->positions + start, result->gradients + start, scratch);
+}

@@ -1,0 +1,30 @@
+/* The whole kernel, compiled once per instruction set. The including file defines:
+ *   VARIANT    the name of the table to export
+ *   LANES      floats in a vector
+ *   BLOCK      a register block holds 4 x BLOCK vectors: half of the registers
+ *   INTRINSIC  on x86, the spelling of min, max and sqrt
+ */
+#include "vector.h"
+
+#include "layers.h"
+#include "likelihoods.h"
+#include "mlp.h"
+#include "noise.h"
+
+#include "adam.h"
+#include "mclmc.h"
+
+static size_t scratch_floats(const Job *job, int64_t task) {
+    switch (task) {
+    case OUTPUTS: return forward_floats(job);
+    case GRADIENTS: return density_floats(job);
+    case ADAM: return density_floats(job) + padded(job->size);
+    case MCLMC: return density_floats(job) + MCLMC_VECTORS * padded(job->size);
+    default: return padded(job->size);
+    }
+}
+
+const Variant VARIANT = {
+    scratch_floats,
+    {outputs_task, gradients_task, adam_task, mclmc_task, noise_task},
+};

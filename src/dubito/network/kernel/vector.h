@@ -1,0 +1,84 @@
+/* Vector types and elementary functions, each good to a few float32 roundings. */
+
+#define INLINE static inline __attribute__((always_inline))
+#if defined(__clang__)
+#define UNROLL _Pragma("clang loop unroll(full)")
+#else
+#define UNROLL _Pragma("GCC unroll 16")
+#endif
+#define VECTORS (TILE / LANES) /* in one column of a tile */
+
+/* Aligned like a float, so that callers' arrays need no special alignment. */
+typedef float vec __attribute__((vector_size(4 * LANES), aligned(4)));
+typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
+typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
+
+/* Room for n floats that ends on a pair of whole vectors in every variant. */
+INLINE size_t padded(int64_t n) { return (size_t)(n + 2 * WIDEST - 1) / (2 * WIDEST) * 2 * WIDEST; }
+
+INLINE vec splat(float x) { return x - (vec){0}; }
+INLINE vec choose(ivec mask, vec a, vec b) { return (vec)((mask & (ivec)a) | (~mask & (ivec)b)); }
+INLINE vec keep(ivec mask, vec x) { return (vec)(mask & (ivec)x); }
+
+/* Both bounds pass a NaN on, so that it reaches the caller's check. */
+#ifdef INTRINSIC
+INLINE vec at_least(float bound, vec x) { return INTRINSIC(max)(splat(bound), x); }
+INLINE vec at_most(float bound, vec x) { return INTRINSIC(min)(splat(bound), x); }
+INLINE vec square_root(vec x) { return INTRINSIC(sqrt)(x); }
+#else
+INLINE vec at_least(float bound, vec x) { return choose(x < bound, splat(bound), x); }
+INLINE vec at_most(float bound, vec x) { return choose(x > bound, splat(bound), x); }
+INLINE vec square_root(vec x) {
+    for (int lane = 0; lane < LANES; lane++) x[lane] = sqrtf(x[lane]);
+    return x;
+}
+#endif
+
+INLINE float lane_sum(vec x) {
+    typedef float quad __attribute__((vector_size(16)));
+    union { vec whole; quad parts[LANES / 4]; } split = {x};
+    quad sum = split.parts[0];
+    UNROLL for (int part = 1; part < LANES / 4; part++) sum += split.parts[part];
+    return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+}
+
+#define LOG2_E 1.44269504f
+
+/* 2^x = 2^n 2^f, with n the nearest integer and a minimax polynomial in f. */
+INLINE vec power_of_two(vec x) {
+    const float rounder = 12582912.0f; /* adding 1.5 * 2^23 leaves n in the low bits */
+    x = at_most(125.0f, at_least(-125.0f, x));
+    vec shifted = x + rounder, f = x - (shifted - rounder);
+    vec p = f * 1.326472721e-3f + 9.671512812e-3f;
+    p = p * f + 5.550733745e-2f;
+    p = p * f + 2.402224208e-1f;
+    p = p * f + 6.931469776e-1f;
+    p = p * f + 1.0f;
+    return (vec)((uvec)p + ((uvec)shifted << 23));
+}
+
+INLINE vec exponential(vec x) { return power_of_two(x * LOG2_E); }
+
+/* For x > 0: x = 2^n m with m in [1/sqrt 2, sqrt 2), and log m = 2 artanh((m - 1)/(m + 1)). */
+INLINE vec logarithm(vec x) {
+    ivec n = (ivec)((uvec)x - 0x3f3504f3u) >> 23;
+    vec m = (vec)((uvec)x - ((uvec)n << 23));
+    vec s = (m - 1.0f) / (m + 1.0f), s2 = s * s;
+    vec series = (((s2 * (2.0f / 9) + 2.0f / 7) * s2 + 2.0f / 5) * s2 + 2.0f / 3) * s2 + 2.0f;
+    return __builtin_convertvector(n, vec) * 0.693147181f + s * series;
+}
+
+/* Sum of a[i] b[i] over padded arrays. */
+static double dot(const float *a, const float *b, size_t n) {
+    const size_t run = 64 * LANES; /* short float32 sums, joined in float64 */
+    double total = 0;
+    for (size_t start = 0; start < n; start += run) {
+        vec even = {0}, odd = {0};
+        for (size_t i = start; i < n && i < start + run; i += 2 * LANES) {
+            even += *(const vec *)(a + i) * *(const vec *)(b + i);
+            odd += *(const vec *)(a + i + LANES) * *(const vec *)(b + i + LANES);
+        }
+        total += lane_sum(even + odd);
+    }
+    return total;
+}

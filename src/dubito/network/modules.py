@@ -1,0 +1,103 @@
+"""Things done to a module as a whole: copying, redrawing, and reading its output."""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dubito.errors import InputError, summarise
+from dubito.network.layout import tensors_of
+
+#: Picks the tensor from what the model returns: an index, a key or attribute, or a function.
+Output = int | str | Callable[[Any], Tensor] | None
+
+
+def private_copy(model: nn.Module) -> nn.Module:
+    """All work is done on a copy, which is why the user's model never changes."""
+    if not isinstance(model, nn.Module):
+        raise InputError(f"the model is a {type(model).__name__}. Give a torch.nn.Module.")
+    model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
+    if any(nn.parameter.is_lazy(tensor) for tensor in tensors_of(model).values()):
+        raise InputError("the model has lazy layers with no weights yet. Call it on a batch first.")
+    # deepcopy refuses tensors from an earlier forward pass, as weight_norm and caches leave.
+    memo: dict[int, Any] = {
+        id(value): value.detach().clone()
+        for module in model.modules()
+        for value in (*vars(module).values(), *module.buffers(recurse=False))
+        if isinstance(value, Tensor) and not value.is_leaf
+    }
+    try:
+        return copy.deepcopy(model, memo).eval()
+    except Exception as error:
+        raise InputError(
+            f"the model cannot be copied ({summarise(error)}). Dubito works on a copy, so remove "
+            "whatever copy.deepcopy(model) stumbles over."
+        ) from error
+
+
+def start_training(module: nn.Module) -> None:
+    """Training mode, except that a frozen BatchNorm keeps its statistics."""
+    module.train()
+    for part in module.modules():
+        own = list(part.parameters(recurse=False))
+        if own and not any(p.requires_grad for p in own) and any(True for _ in part.buffers(False)):
+            part.training = False
+
+
+@torch.no_grad()
+def redraw(module: nn.Module) -> None:
+    """Reset the trainable layers in place, and perturb the parameters that no layer resets."""
+    reset: set[int] = set()
+    # Children first, as at construction, so that a parent's own scheme has the last word.
+    for part in reversed(list(module.modules())):
+        own = [p for p in part.parameters(recurse=False) if p.requires_grad]
+        method = getattr(part, "reset_parameters", None) or getattr(part, "_reset_parameters", None)
+        if own and callable(method):
+            method()
+            reset.update(map(id, own))
+    for parameter in module.parameters():
+        if parameter.requires_grad and id(parameter) not in reset:
+            size = parameter.square().mean().sqrt().clamp_min(0.1)
+            parameter += 0.1 * size * torch.randn_like(parameter)
+
+
+def pick(result: Any, output: Output) -> Tensor:
+    try:
+        if callable(output):
+            result = output(result)
+        elif isinstance(output, str) and not isinstance(result, Mapping):
+            result = getattr(result, output)
+        elif output is not None:
+            if isinstance(result, Tensor):
+                raise InputError(f"output is {output!r}, but the model returns a single tensor.")
+            result = result[output]
+    except (AttributeError, LookupError) as error:
+        raise InputError(f"output={output!r} is not in {_outline(result)}.") from error
+    if isinstance(result, Tensor):
+        return result
+    logits = (
+        result.get("logits") if isinstance(result, Mapping) else getattr(result, "logits", None)
+    )
+    if isinstance(logits, Tensor):
+        return logits
+    raise InputError(
+        f"the model returns {_outline(result)}. Say which tensor holds the predictions, with "
+        "output=0, output='name' or a function."
+    )
+
+
+def _outline(result: Any) -> str:
+    if isinstance(result, Mapping):
+        return f"a mapping with the keys {list(result)}"
+    size = f" of {len(result)}" if isinstance(result, tuple | list) else ""
+    return f"a {type(result).__name__}{size}"
+
+
+def device_of(model: Any) -> torch.device:
+    """Of a model or of the first in a list. What is neither is refused by `private_copy`."""
+    if isinstance(model, list | tuple) and model:
+        model = model[0]
+    first = next(model.parameters(), None) if isinstance(model, nn.Module) else None
+    return torch.device("cpu") if first is None else first.device

@@ -1,0 +1,208 @@
+"""The predictive distribution for some inputs."""
+
+import math
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import Bernoulli, Distribution
+
+from dubito.base.batches import as_tensor
+from dubito.base.run import seeded
+from dubito.base.settings import real_number, whole_number
+from dubito.errors import InputError
+from dubito.likelihoods import Likelihood, as_likelihood
+from dubito.predictive import classes, numbers
+
+#: Rows are summarised in pieces of this many elements, which stay in the processor's cache.
+_PIECE = 2**17
+
+
+class WrongKindError(InputError, AttributeError):
+    """A summary of classes was asked of numbers, or the reverse."""
+
+
+class Predictive:
+    """p(y | x) = mean over draws of p(y | x, θ).
+
+    Numbers have the shape of the model's outputs, or of the means where it predicts scales
+    too. Summaries are computed in float64 and returned in the outputs' type.
+
+    Attributes:
+        outputs: The network's outputs under each draw, `(draws, rows, ...)`.
+
+    >>> p = Predictive(torch.tensor([[[0.0, 0.0]], [[3.0, -0.693147]]]), "heteroscedastic")
+    >>> p.mean, p.aleatoric, p.epistemic
+    (tensor([[1.5000]]), tensor([[0.6250]]), tensor([[2.2500]]))
+    >>> p.log_prob(torch.tensor([1.0]))
+    tensor([-2.1110])
+    """
+
+    def __init__(
+        self, outputs: Tensor, likelihood: str | Likelihood, log_noise: Tensor | None = None
+    ) -> None:
+        self.outputs = outputs
+        self.likelihood = as_likelihood(likelihood)
+        self._log_noise = None if log_noise is None else log_noise.double()
+        # A law with the shape and type of the real one, at the cost of a single draw.
+        self._outline = self._law(outputs[:1], slice(1))
+
+    def __len__(self) -> int:
+        return self.outputs.shape[1]
+
+    def __repr__(self) -> str:
+        return f"Predictive({len(self)} rows, {len(self.outputs)} draws, {self.likelihood!r})"
+
+    @property
+    def is_classes(self) -> bool:
+        return classes.is_classes(self._outline)
+
+    # For any target
+
+    @cached_property
+    def aleatoric(self) -> Tensor:
+        """Noise in the data: the mean over draws of the variance, or of the entropy."""
+        if self.is_classes:
+            return self._of_classes("aleatoric", lambda probs: classes.entropy(probs).mean(0))
+        return self.map_rows(numbers.aleatoric)
+
+    @cached_property
+    def epistemic(self) -> Tensor:
+        """What more data would remove: the variance of the means, or the mutual information."""
+        if self.is_classes:
+            return self._of_classes("epistemic", classes.mutual_information)
+        return self.map_rows(numbers.epistemic)
+
+    def log_prob(self, targets: Any) -> Tensor:
+        """One value per target element, 0 where the label is ignored."""
+        targets = self._checked(targets)
+        pieces = [
+            self.likelihood.log_prob(outputs.double(), part, self._log_noise).logsumexp(0)
+            for outputs, part in self._pieces(targets)
+        ]
+        observed = self.likelihood.observed(self.align(targets)).reshape(targets.shape)
+        values = (torch.cat(pieces) - math.log(len(self.outputs))).where(observed, 0)
+        return values.to(self.outputs.dtype)
+
+    def sample(self, count: int, *, seed: int = 0) -> Tensor:
+        """Simulated targets, `(count, rows, ...)`. Each sample uses one draw for all rows."""
+        count = whole_number("count", count, at_least=1)
+        with seeded(whole_number("seed", seed, at_least=0), self.outputs.device):
+            draws = torch.randint(len(self.outputs), (count,))
+            samples = self._law(self.outputs[draws], draws).sample()
+        return samples.long() if self.is_classes else samples.to(self.outputs.dtype)
+
+    # For numbers
+
+    @cached_property
+    def mean(self) -> Tensor:
+        return self._of_numbers("mean", numbers.mean)
+
+    @cached_property
+    def variance(self) -> Tensor:
+        return self._of_numbers("variance", numbers.variance)
+
+    @cached_property
+    def std(self) -> Tensor:
+        return self._of_numbers("std", lambda law: numbers.variance(law).sqrt())
+
+    @cached_property
+    def covariance(self) -> Tensor:
+        """Between the outputs of each row, noise included: `(rows, outputs, outputs)`."""
+        return self._of_numbers("covariance", numbers.covariance)
+
+    def cdf(self, values: Any) -> Tensor:
+        """P(y ≤ value), for one number or one per target element, in the shape given."""
+        values = as_tensor(values, "the values").to(self.outputs.device, torch.float64)
+        if values.isnan().any():
+            raise InputError("cdf was given NaN.")
+        if values.ndim == 0:
+            values = values.expand(self._outline.batch_shape[1:])
+        self._require(False, "cdf")
+        return self.map_rows(numbers.cdf, self.align(values)).reshape(values.shape)
+
+    def quantile(self, level: Any) -> Tensor:
+        """The mixture's own quantile; a sequence of levels adds a first axis."""
+        if isinstance(level, tuple | list) or getattr(level, "ndim", 0):
+            return torch.stack([self.quantile(one) for one in level])
+        level = real_number("the quantile's level", level, above=0, below=1)
+        return self._of_numbers("quantile", lambda law: numbers.quantile(law, level))
+
+    def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
+        """The ends of the central interval that holds `level` of the probability."""
+        self._require(False, "interval")
+        level = real_number("the interval's level", level, above=0, below=1)
+        return self.quantile((1 - level) / 2), self.quantile((1 + level) / 2)
+
+    # For classes
+
+    @cached_property
+    def probs(self) -> Tensor:
+        """Class probabilities with the classes last; for a Bernoulli P(1), like the logits."""
+        probs = self._of_classes("probs", lambda probs: probs.mean(0))
+        return probs[..., 1] if isinstance(self._outline, Bernoulli) else probs
+
+    @cached_property
+    def entropy(self) -> Tensor:
+        """Of the mean probabilities, in nats."""
+        return self._of_classes("entropy", lambda probs: classes.entropy(probs.mean(0)))
+
+    @cached_property
+    def variation_ratio(self) -> Tensor:
+        """The share of draws that do not vote for the class with the most votes."""
+        return self._of_classes("variation_ratio", classes.variation_ratio)
+
+    def prediction_set(self, level: float = 0.9) -> Tensor:
+        """A mask of the fewest classes that hold `level` together; a Bernoulli has two."""
+        level = real_number("the set's level", level, above=0, below=1)
+        return self._of_classes(
+            "prediction_set", lambda probs: classes.smallest_set(probs.mean(0), level)
+        )
+
+    # For code that computes its own summaries
+
+    def align(self, targets: Tensor) -> Tensor:
+        """The targets in the shape of the predictions."""
+        return self.likelihood.align(self._outline, targets)
+
+    def map_rows(self, summary: Callable[..., Tensor], *by_row: Tensor) -> Tensor:
+        """Join `summary(law, *by_row)` over pieces of the rows, to bound the memory."""
+        pieces = [summary(self._law(outputs), *rest) for outputs, *rest in self._pieces(*by_row)]
+        result = torch.cat(pieces)
+        return result.to(self.outputs.dtype) if result.is_floating_point() else result
+
+    def _pieces(self, *by_row: Tensor) -> list[tuple[Tensor, ...]]:
+        rows = max(1, _PIECE // max(1, self.outputs[:, :1].numel()))
+        parts = [self.outputs.split(rows, dim=1), *(tensor.split(rows) for tensor in by_row)]
+        return list(zip(*parts, strict=True))
+
+    def _law(self, outputs: Tensor, draws: slice | Tensor = slice(None)) -> Distribution:
+        log_noise = None if self._log_noise is None else self._log_noise[draws]
+        return self.likelihood.distribution_given(outputs.double(), log_noise)
+
+    def _checked(self, targets: Any) -> Tensor:
+        tensor = as_tensor(targets, "the targets").to(self.outputs.device)
+        self.align(tensor)
+        self.likelihood.check_targets(self.outputs, tensor)
+        return tensor
+
+    def _of_numbers(self, name: str, summary: Callable[[Distribution], Tensor]) -> Tensor:
+        self._require(False, name)
+        return self.map_rows(summary)
+
+    def _of_classes(self, name: str, summary: Callable[[Tensor], Tensor]) -> Tensor:
+        self._require(True, name)
+        return self.map_rows(lambda law: summary(classes.probabilities(law)))
+
+    def _require(self, is_classes: bool, name: str) -> None:
+        if self.is_classes and not is_classes:
+            raise WrongKindError(
+                f"{name} is for numbers, and these are classes. "
+                "Use probs, entropy or prediction_set."
+            )
+        if is_classes and not self.is_classes:
+            raise WrongKindError(
+                f"{name} is for classes, and these are numbers. Use mean, std or interval."
+            )

@@ -1,0 +1,84 @@
+"""Scores of a predictive distribution: means over the observed target elements."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from dubito.errors import InputError
+from dubito.predictive import classes, numbers
+from dubito.predictive.mixture import Predictive
+
+COVERAGE_LEVEL = 0.95
+ECE_BINS = 15
+
+#: For each quantity, its value at every observed target element.
+Pointwise = dict[str, Tensor]
+
+
+def pointwise(predictions: Iterable[tuple[Predictive, Tensor]]) -> Pointwise:
+    """Go through (predictive, targets) pairs, keeping only a few numbers per element."""
+    parts = [_of_batch(predictive, targets) for predictive, targets in predictions]
+    if not sum(len(part["nll"]) for part in parts):
+        raise InputError("there is nothing to score: no rows, or every label is ignored.")
+    return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+
+def summarise(values: Pointwise) -> dict[str, float]:
+    means = {name: value.mean().item() for name, value in values.items()}
+    if "correct" in values:
+        return {
+            "nll": means["nll"],
+            "perplexity": math.exp(min(means["nll"], 700)),
+            "accuracy": means["correct"],
+            "brier": means["brier"],
+            "ece": calibration_error(values["confidence"], values["correct"]).item(),
+        }
+    return {
+        "nll": means["nll"],
+        "rmse": math.sqrt(means["squared_error"]),
+        "crps": means["crps"],
+        "coverage": means["covered"],
+    }
+
+
+def calibration_error(confidence: Tensor, correct: Tensor) -> Tensor:
+    """Σ_b (n_b/n) |accuracy_b - confidence_b| over 15 equal bins (lo, hi], along the last axis.
+
+    >>> calibration_error(torch.tensor([0.92, 0.92, 0.62, 0.62]), torch.tensor([1.0, 0, 1, 1]))
+    tensor(0.4000)
+    """
+    bins = ((confidence * ECE_BINS).ceil().long() - 1).clamp(0, ECE_BINS - 1)
+    gaps = correct.new_zeros(*correct.shape[:-1], ECE_BINS).index_add(
+        -1, bins, correct - confidence
+    )
+    return gaps.abs().sum(-1) / len(confidence)
+
+
+def _of_batch(predictive: Predictive, targets: Tensor) -> Pointwise:
+    nll = -predictive.log_prob(targets)
+    aligned = predictive.align(targets.to(nll.device))
+    observed = predictive.likelihood.observed(aligned)
+    if predictive.is_classes:
+        names = ["correct", "confidence", "brier"]
+        columns = predictive.map_rows(_class_scores, aligned.long().where(observed, 0))
+    else:
+        names = ["squared_error", "crps", "covered"]
+        columns = predictive.map_rows(_number_scores, aligned.double())
+    values = {"nll": nll.reshape(aligned.shape)} | dict(zip(names, columns.unbind(-1), strict=True))
+    return {name: value[observed].double().cpu() for name, value in values.items()}
+
+
+def _class_scores(law: Distribution, labels: Tensor) -> Tensor:
+    probs = classes.probabilities(law).mean(0)
+    confidence, favourite = probs.max(-1)
+    brier = probs.square().sum(-1) - 2 * probs.gather(-1, labels[..., None])[..., 0] + 1
+    return torch.stack([(favourite == labels).double(), confidence, brier], dim=-1)
+
+
+def _number_scores(law: Distribution, targets: Tensor) -> Tensor:
+    covered = numbers.covered(law, targets, COVERAGE_LEVEL).double()
+    squared_error = (numbers.mean(law) - targets).square()
+    return torch.stack([squared_error, numbers.crps(law, targets), covered], dim=-1)

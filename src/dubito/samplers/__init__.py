@@ -1,0 +1,1 @@
+"""Steps on `(chains, K)` tensors. Nothing here has heard of a network."""

@@ -1,0 +1,130 @@
+"""Runs MCLMC chains through their warm-up and their draws, tuning each chain by itself."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from dubito.samplers.kernel import LogDensity
+from dubito.samplers.mclmc import Chains, Pace
+
+Progress = Callable[[int], None]
+
+#: Warm-up stops this often to look at the chains. The other constants count looks.
+_LOOKS = 100
+#: Until here the tuner keeps no memory, since its first steps say little about later ones.
+_SETTLED = 8
+_WINDOW_ENDS = (20, 45, 70)
+_AVERAGED = 15
+
+
+def warm_up(
+    chains: Chains,
+    log_density: LogDensity,
+    steps: int,
+    *,
+    energy_variance: float | None,
+    prior_precision: Tensor,
+    tune_length: bool,
+    show: Progress,
+) -> None:
+    """Tune the step size, the preconditioner and the decoherence length.
+
+    The aim for the energy variance starts ten times higher, which helps chains leave their start.
+
+    Args:
+        energy_variance: None leaves the step size as it is, and uses no preconditioner.
+    """
+    relaxation = torch.linspace(10, -2, steps, dtype=torch.float64).clamp_min(1)
+    positions, gradients, step_sizes = _Moments(), _Moments(), []
+    for look, factors in enumerate(relaxation.tensor_split(_LOOKS), start=1):
+        aims = None if energy_variance is None else energy_variance * factors
+        _advance(chains, len(factors), aims, show)
+        step_sizes.append(chains.pace.step_size)
+        if look <= _SETTLED:
+            chains.pace = Pace.start(*chains.pace[:2])
+        elif look <= _WINDOW_ENDS[-1] and steps >= _LOOKS:
+            positions.add(chains.position)
+            gradients.add(log_density(chains.position)[1])
+        if look in _WINDOW_ENDS and positions.count:
+            if energy_variance is not None:
+                chains.scale = _preconditioner(gradients.mean_square + prior_precision)
+                chains.pace = Pace.start(*chains.pace[:2])
+            if tune_length:
+                length = _decoherence_length(positions.variance / chains.scale**2, chains.pace)
+                chains.pace = chains.pace._replace(decoherence_length=length)
+            positions, gradients = _Moments(), _Moments()
+    if energy_variance is not None and steps >= _LOOKS:
+        # One rare large error halves the tuner's step for a while, so its last is a poor guide.
+        typical = torch.stack(step_sizes[-_AVERAGED:], dim=1).log().mean(1).exp()
+        chains.pace = chains.pace._replace(step_size=typical.minimum(chains.pace.max_step_size))
+
+
+def draw(
+    chains: Chains, draws: int, thin: int, *, rescue: bool, show: Progress
+) -> tuple[Tensor, Tensor]:
+    """Returns positions `(chains, draws, K)`, and energy errors `(chains, steps)`.
+
+    Args:
+        rescue: Shorten for good the step of a chain whose steps keep being rejected. It has come
+            to a narrower place than any that it saw in warm-up.
+    """
+    kept = chains.position.new_empty(len(chains.position), draws, chains.position.shape[1])
+    errors = []
+    for index in range(draws):
+        errors.append(_advance(chains, thin, None, show))
+        kept[:, index] = chains.position
+        if rescue:
+            recent = torch.cat(errors[-math.ceil(10 / thin) :], dim=1)
+            stuck = recent.isnan().sum(1) > max(2, recent.shape[1] / 10)
+            step_size = chains.pace.step_size
+            chains.pace = chains.pace._replace(step_size=step_size.where(~stuck, 0.7 * step_size))
+    return kept, torch.cat(errors, dim=1)
+
+
+def _advance(chains: Chains, steps: int, aims: Tensor | None, show: Progress) -> Tensor:
+    errors = [chains.pace.step_size.new_empty(len(chains.position), 0)]
+    for start in range(0, steps, chains.steps_per_call):
+        count = min(chains.steps_per_call, steps - start)
+        errors.append(chains.advance(count, None if aims is None else aims[start : start + count]))
+        show(count)
+    return torch.cat(errors, dim=1)
+
+
+def _preconditioner(curvature: Tensor) -> Tensor:
+    """From mean squared gradients, which estimate the Hessian's diagonal without any mixing.
+
+    The power -1/2 would be right for a Gaussian. A network's curvature changes as units switch
+    on and off, and -3/8 leaves room for that.
+    """
+    scale = curvature.clamp(1e-30, 1e30) ** -0.375
+    return scale / scale.square().mean(1, keepdim=True).sqrt()
+
+
+def _decoherence_length(variances: Tensor, pace: Pace) -> Tensor:
+    """The width of the region visited; but several steps, or a slow chain would stay slow."""
+    least = min(10, math.sqrt(variances.shape[1])) * pace.step_size
+    return variances.sum(1).sqrt().double().maximum(least)
+
+
+class _Moments:
+    """By Welford's update: mean(x²) - mean(x)² cancels to zero in float32."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._mean = self._sum = torch.tensor(0.0)
+
+    def add(self, values: Tensor) -> None:
+        self.count += 1
+        offset = values - self._mean
+        self._mean = self._mean + offset / self.count
+        self._sum = self._sum + offset * (values - self._mean)
+
+    @property
+    def variance(self) -> Tensor:
+        return self._sum / self.count
+
+    @property
+    def mean_square(self) -> Tensor:
+        return self.variance + self._mean.square()
