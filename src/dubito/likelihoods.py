@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, distributions
 from torch.distributions import Distribution
@@ -103,8 +104,8 @@ class Gaussian(Likelihood):
     shared_noise: bool = False
 
     def __post_init__(self) -> None:
-        if isinstance(self.noise_sd, tuple | list) or getattr(self.noise_sd, "ndim", 0):
-            given: Any = self.noise_sd
+        given: Any = self.noise_sd
+        if np.ndim(given) > 0:
             levels = tuple(real_number("Gaussian's noise_sd", sd, above=0) for sd in given)
             object.__setattr__(self, "noise_sd", levels)
         else:

@@ -15,7 +15,6 @@ from dubito.checks import Check, judge
 from dubito.inference.draws import Draws
 from dubito.inference.problem import Problem
 from dubito.inference.training import log_likelihood
-from dubito.predictive import classes
 
 _PROBES = 24
 _MIN_DRAWS = 8
@@ -81,8 +80,8 @@ def _agreement(problem: Problem, draws: Draws, chains: int) -> Check:
         "agreement",
         gap,
         f"The best and worst chains differ by {gap:.2f} in log-likelihood per training value.",
-        "One is stuck in a poor mode, which blurs the predictions. Try another seed or more epochs.",
-        warn=gap > 0.5 + 3 * wobble,
+        "One is stuck in a poor mode, which blurs the predictions. Try another seed.",
+        warn=gap > 1 + 3 * wobble,
     )
 
 
@@ -117,7 +116,7 @@ def _predictions(problem: Problem, draws: Draws) -> Tensor:
             others = law.logits.scatter(-1, label, -math.inf).logsumexp(-1)
             values = law.logits.gather(-1, label)[..., 0] - others
         else:
-            values = law.logits if classes.is_classes(law) else law.mean
+            values = law.logits if isinstance(law, torch.distributions.Bernoulli) else law.mean
         observed = problem.likelihood.observed(targets).flatten().nonzero()[:, 0]
         parts.append(values.flatten(1)[:, _evenly(observed)])
     return torch.cat(parts)

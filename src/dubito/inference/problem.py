@@ -64,7 +64,7 @@ class Problem:
     ) -> "Problem":
         """Go through the data once, so that bad input is found before the long work."""
         likelihood = as_likelihood(likelihood)
-        models = list(model) if isinstance(model, list | tuple) else [model]
+        models: list[Any] = list(model) if isinstance(model, list | tuple) else [model]
         if not models:
             raise InputError("the list of models is empty.")
         network = Network(models[0], output)
@@ -195,7 +195,7 @@ def _start(
     """One model as a draw, with the noise level that its residuals suggest."""
     weights = network.layout.flatten(state)[None]
     buffers = {name: state[name].detach().clone()[None] for name in own}
-    levels = []
+    levels: list[Tensor] = []
     for batch in sample:
         outputs = network.checked_outputs(weights, buffers, batch.inputs)
         level = likelihood.log_noise_of(outputs)

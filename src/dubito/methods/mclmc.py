@@ -109,18 +109,19 @@ class MCLMC(Method):
     def _sample(
         self, target: Target, position: Tensor, draws: int, thin: int, run: Run
     ) -> tuple[Tensor, Tensor]:
-        chains, tuned = self._chains(target, position, run), self.step_size is None
+        chains = self._chains(target, position, run)
+        aim = self.energy_variance if self.step_size is None else None
         with run.stage("Sampling", self.warmup + draws * thin) as show:
             adaptation.warm_up(
                 chains,
                 target,
                 self.warmup,
-                energy_variance=self.energy_variance if tuned else None,
+                energy_variance=aim,
                 prior_precision=target.prior_precision.to(position),
                 tune_length=self.decoherence_length is None,
                 show=show,
             )
-            return adaptation.draw(chains, draws, thin, rescue=tuned, show=show)
+            return adaptation.draw(chains, draws, thin, energy_variance=aim, show=show)
 
     def _chains(self, target: Target, position: Tensor, run: Run) -> Chains:
         value, gradient = target(position)
@@ -163,7 +164,7 @@ class MCLMC(Method):
             )
         ]
         if typical > 20 * self.energy_variance:
-            finding = f"The energy error of a step is {typical / self.energy_variance:,.0f} times its aim."
+            finding = f"The energy variance is {typical / self.energy_variance:,.0f} times its aim."
             checks.append(
                 judge("energy", typical, finding, f"The draws are biased. {remedy}", warn=True)
             )

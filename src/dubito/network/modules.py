@@ -60,7 +60,7 @@ def redraw(module: nn.Module) -> None:
     for parameter in module.parameters():
         if parameter.requires_grad and id(parameter) not in reset:
             size = parameter.square().mean().sqrt().clamp_min(0.1)
-            parameter += 0.1 * size * torch.randn_like(parameter)
+            parameter.add_(0.1 * size * torch.randn_like(parameter))
 
 
 def pick(result: Any, output: Output) -> Tensor:

@@ -155,12 +155,12 @@ class Network:
             raise
         except (RuntimeError, TypeError, IndexError, ValueError) as error:
             raise _refusal(inputs, error) from error
-        # Without the temporaries of isfinite. Logits of -inf stand for impossible classes.
-        if outputs.numel() and not outputs.amax() < torch.inf:
-            row = (~(outputs < torch.inf)).transpose(0, 1).nonzero()[0, 0]
+        # The two extremes tell, without the large temporaries of isfinite.
+        if outputs.numel() and not torch.stack(outputs.aminmax()).isfinite().all():
+            row = (~outputs.isfinite()).transpose(0, 1).nonzero()[0, 0]
             raise InputError(
                 f"the model returns NaN or infinity for row {row} of a batch (counting from 0). "
-                "Look for extreme inputs there."
+                "Look for extreme inputs there. To rule out a class, use -1e9 and not -inf."
             )
         return outputs
 

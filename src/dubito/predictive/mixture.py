@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributions import Bernoulli, Distribution
@@ -125,7 +126,7 @@ class Predictive:
 
     def quantile(self, level: Any) -> Tensor:
         """The mixture's own quantile; a sequence of levels adds a first axis."""
-        if isinstance(level, tuple | list) or getattr(level, "ndim", 0):
+        if np.ndim(level) > 0:
             return torch.stack([self.quantile(one) for one in level])
         level = real_number("the quantile's level", level, above=0, below=1)
         return self._of_numbers("quantile", lambda law: numbers.quantile(law, level))

@@ -1,5 +1,6 @@
 """Summaries of a mixture of numeric distributions. Laws have batch shape `(draws, rows, ...)`."""
 
+import itertools
 import math
 
 import numpy as np
@@ -157,7 +158,7 @@ def _crps_by_quadrature(law: Distribution, targets: Tensor) -> Tensor:
     edges = torch.stack([jump, *(torch.full_like(jump, t) for t in (-10, -3, 0, 3, 10))])
     edges = edges.sort(0).values
     total = torch.zeros_like(targets)
-    for start, end in zip(edges[:-1], edges[1:], strict=True):
+    for start, end in itertools.pairwise(edges):
         for node, weight in zip(*np.polynomial.legendre.leggauss(20), strict=True):
             t = start + (end - start) * (node + 1) / 2
             gap = cdf(law, median + width * t.sinh()) - (start >= jump).to(t.dtype)

@@ -17,6 +17,7 @@ _LOOKS = 100
 _SETTLED = 8
 _WINDOW_ENDS = (20, 45, 70)
 _AVERAGED = 15
+_WATCHED_STEPS = 40
 
 
 def warm_up(
@@ -62,24 +63,27 @@ def warm_up(
 
 
 def draw(
-    chains: Chains, draws: int, thin: int, *, rescue: bool, show: Progress
+    chains: Chains, draws: int, thin: int, *, energy_variance: float | None, show: Progress
 ) -> tuple[Tensor, Tensor]:
     """Returns positions `(chains, draws, K)`, and energy errors `(chains, steps)`.
 
     Args:
-        rescue: Shorten for good the step of a chain whose steps keep being rejected. It has come
-            to a narrower place than any that it saw in warm-up.
+        energy_variance: If given, a chain that keeps missing this aim has its step shortened for
+            good. It has come to a narrower place than any that it saw in warm-up.
     """
-    kept = chains.position.new_empty(len(chains.position), draws, chains.position.shape[1])
-    errors = []
+    count, size = chains.position.shape
+    kept, errors = chains.position.new_empty(count, draws, size), []
+    every = math.ceil(_WATCHED_STEPS / thin)
     for index in range(draws):
         errors.append(_advance(chains, thin, None, show))
         kept[:, index] = chains.position
-        if rescue:
-            recent = torch.cat(errors[-math.ceil(10 / thin) :], dim=1)
-            stuck = recent.isnan().sum(1) > max(2, recent.shape[1] / 10)
+        if energy_variance is not None and (index + 1) % every == 0:
+            recent = torch.cat(errors[-every:], dim=1)
             step_size = chains.pace.step_size
-            chains.pace = chains.pace._replace(step_size=step_size.where(~stuck, 0.7 * step_size))
+            too_long = recent.square().nanmedian(1).values > size * energy_variance
+            step_size = step_size.where(~too_long, 0.85 * step_size)
+            step_size = step_size.where(recent.isnan().double().mean(1) < 0.1, 0.7 * step_size)
+            chains.pace = chains.pace._replace(step_size=step_size)
     return kept, torch.cat(errors, dim=1)
 
 

@@ -49,17 +49,17 @@ static void activate(int64_t activation, vec *restrict value, vec *restrict slop
     /* The exponentials get a pass of their own: two short chains overlap better than one long. */
     if (activation == SILU || activation == TANH) {
         float rate = activation == SILU ? -LOG2_E : -2.0f * LOG2_E;
-        for (int64_t k = 0; k < n; k++) slope[k] = power_of_two(rate * value[k]);
+        for (int64_t k = 0; k < n; k++) slope[k] = 1.0f + power_of_two(rate * value[k]);
     }
     if (activation == SILU)
         for (int64_t k = 0; k < n; k++) {
-            vec gate = 1.0f / (1.0f + slope[k]), gated = value[k] * gate;
+            vec gate = 1.0f / slope[k], gated = value[k] * gate;
             value[k] = gated;
             slope[k] = gate + gated * (1.0f - gate);
         }
     if (activation == TANH)
         for (int64_t k = 0; k < n; k++) {
-            value[k] = 2.0f / (1.0f + slope[k]) - 1.0f;
+            value[k] = 2.0f / slope[k] - 1.0f;
             slope[k] = 1.0f - value[k] * value[k];
         }
 }
@@ -84,12 +84,12 @@ INLINE void outer_block(const int units, const int width, const Column *delta, c
                         vec *sums, int64_t stride) {
     vec sum[4][BLOCK];
     UNROLL for (int j = 0; j < units; j++)
-        UNROLL for (int i = 0; i < width; i++) sum[j][i] = sums[j * stride + i];
-    _Pragma("GCC unroll 1") for (int v = 0; v < VECTORS; v++)
+        UNROLL for (int i = 0; i < width; i++) sum[j][i] = delta[j][0] * in[i][0];
+    _Pragma("GCC unroll 1") for (int v = 1; v < VECTORS; v++)
         UNROLL for (int j = 0; j < units; j++)
             UNROLL for (int i = 0; i < width; i++) sum[j][i] += delta[j][v] * in[i][v];
     UNROLL for (int j = 0; j < units; j++)
-        UNROLL for (int i = 0; i < width; i++) sums[j * stride + i] = sum[j][i];
+        UNROLL for (int i = 0; i < width; i++) sums[j * stride + i] += sum[j][i];
 }
 
 INLINE void outer_rows(const int units, const Column *delta, const Column *in, int64_t inputs,

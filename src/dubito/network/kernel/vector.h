@@ -44,17 +44,27 @@ INLINE float lane_sum(vec x) {
 
 #define LOG2_E 1.44269504f
 
-/* 2^x = 2^n 2^f, with n the nearest integer and a minimax polynomial in f. */
-INLINE vec power_of_two(vec x) {
-    const float rounder = 12582912.0f; /* adding 1.5 * 2^23 leaves n in the low bits */
-    x = at_most(125.0f, at_least(-125.0f, x));
-    vec shifted = x + rounder, f = x - (shifted - rounder);
+/* 2^f for |f| <= 1/2, by a minimax polynomial. */
+INLINE vec small_power_of_two(vec f) {
     vec p = f * 1.326472721e-3f + 9.671512812e-3f;
     p = p * f + 5.550733745e-2f;
     p = p * f + 2.402224208e-1f;
     p = p * f + 6.931469776e-1f;
-    p = p * f + 1.0f;
-    return (vec)((uvec)p + ((uvec)shifted << 23));
+    return p * f + 1.0f;
+}
+
+/* 2^x = 2^n 2^f, with n the nearest integer. */
+INLINE vec power_of_two(vec x) {
+#if LANES == 16 /* AVX-512 has an instruction for each part, and they saturate by themselves. */
+    vec f = _mm512_reduce_ps(x, _MM_FROUND_NO_EXC);
+    return _mm512_scalef_ps(small_power_of_two(f), x - f);
+#else
+    const float rounder = 12582912.0f; /* adding 1.5 * 2^23 leaves n in the low bits */
+    x = at_most(125.0f, at_least(-125.0f, x));
+    vec shifted = x + rounder, power = small_power_of_two(x - (shifted - rounder));
+    /* A NaN's low bits may be anything, so it is passed on as it is. */
+    return choose(x == x, (vec)((uvec)power + ((uvec)shifted << 23)), x);
+#endif
 }
 
 INLINE vec exponential(vec x) { return power_of_two(x * LOG2_E); }

@@ -1,0 +1,72 @@
+"""Test scores of the default for tables, as `dubito fit` runs it, on the UCI splits."""
+
+import argparse
+import time
+from pathlib import Path
+
+import numpy as np
+from uci_data import split, table_path
+
+import dubito as db
+from dubito.base.run import Run
+from dubito.tables.encoding import Encoding
+from dubito.tables.fitting import fit_table
+from dubito.tables.reading import read_table
+from dubito.tables.recipe import Recipe
+
+SPLITS = {
+    "boston": 20,
+    "concrete": 20,
+    "energy": 20,
+    "yacht": 20,
+    "kin8nm": 3,
+    "naval": 3,
+    "power": 3,
+}
+
+
+def run_split(folder: Path, name: str, index: int, options: argparse.Namespace) -> list[float]:
+    table = read_table(table_path(folder, name))
+    train, test = map(table.rows, split(folder, name, index, len(table)))
+    started = time.perf_counter()
+    encoding, _ = Encoding.learn(train, train.names[-1], "regression", ())
+    recipe = Recipe.choose(len(train), encoding, options.method, options.effort)
+    posterior, own = fit_table(train, encoding, recipe, Run.start(index, options.threads, False))
+    seconds = time.perf_counter() - started
+    scores = db.evaluate(posterior, test)
+    if options.verbose:
+        values = " ".join(
+            f"{c.name}={c.value:.3g}{'!' * (c.verdict != 'ok')}" for c in posterior.checks
+        )
+        print(f"{name} {index}: {-scores['nll']:.3f} {values}", flush=True)
+    warned = any(check.verdict != "ok" for check in posterior.checks)
+    return [-scores["nll"], scores["rmse"], scores["coverage"], -own["nll"], seconds, warned]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder that holds uci/")
+    parser.add_argument("--sets", nargs="+", default=list(SPLITS))
+    parser.add_argument("--splits", type=int, help="only the first so many")
+    parser.add_argument("--method", default="mclmc")
+    parser.add_argument("--effort", default="normal")
+    parser.add_argument("--threads", type=int)
+    parser.add_argument("--verbose", action="store_true", help="print each split's checks")
+    options = parser.parse_args()
+
+    print("| Set | Splits | Log-likelihood | RMSE | Coverage | Own estimate | Seconds | Warned |")
+    print("|---|---|---|---|---|---|---|---|")
+    for name in options.sets:
+        count = options.splits or SPLITS.get(name, 3)
+        results = np.array([run_split(options.data, name, i, options) for i in range(count)])
+        mean = results.mean(0)
+        error = results[:, 0].std(ddof=1) / np.sqrt(count) if count > 1 else np.nan
+        print(
+            f"| {name} | {count} | {mean[0]:.3f} ± {error:.3f} | {mean[1]:.3g} | {mean[2]:.3f} "
+            f"| {mean[3]:.2f} | {mean[4]:.1f} | {results[:, 5].sum():.0f} |",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,91 @@
+"""What the command says. Results go to standard output, notes and warnings to standard error."""
+
+import sys
+from collections.abc import Mapping, Sequence
+
+from dubito.checks import Check
+from dubito.network.kernel import library
+from dubito.tables.encoding import Encoding
+from dubito.tables.features import CategoryFeature
+from dubito.tables.outcomes import ClassOutcome
+from dubito.tables.reading import Table, quoted
+from dubito.tables.recipe import Recipe
+
+_MEANINGS = {
+    "nll": "negative log-likelihood; lower is better",
+    "rmse": "typical error, in the target's units",
+    "crps": "error of the whole distribution, in the target's units",
+    "coverage": "share inside the 95% interval",
+    "perplexity": "as unsure as between this many classes",
+    "accuracy": "share predicted correctly",
+    "brier": "squared error of the probabilities, from 0 to 2",
+    "ece": "gap between confidence and accuracy",
+}
+
+
+def note(text: str) -> None:
+    print(f"note: {text}", file=sys.stderr)
+
+
+def what_was_read(table: Table, rows: int, encoding: Encoding, notices: Sequence[str]) -> None:
+    outcome = encoding.outcome
+    print(f"data:   {table.name}, {rows:,} rows")
+    if isinstance(outcome, ClassOutcome):
+        print(f"target: {quoted(outcome.name)}, {outcome.width} classes ({_some(outcome.classes)})")
+    else:
+        print(
+            f"target: {quoted(outcome.name)}, a number "
+            f"with mean {_number(outcome.mean)} and sd {_number(outcome.sd)}"
+        )
+    labels = [f.name for f in encoding.features if isinstance(f, CategoryFeature)]
+    numeric = len(encoding.features) - len(labels)
+    kinds = [f"{numeric} numeric"] if numeric else []
+    kinds += [f"{len(labels)} categorical ({_some(labels)})"] if labels else []
+    print(f"inputs: {', '.join(kinds)}", flush=True)
+    skipped(table, rows, encoding)
+    for notice in notices:
+        note(notice)
+
+
+def skipped(table: Table, rows: int, encoding: Encoding) -> None:
+    if rows < len(table):
+        name = quoted(encoding.outcome.name)
+        note(f"Skipped {len(table) - rows:,} of {len(table):,} rows, which have no {name}.")
+
+
+def what_will_run(recipe: Recipe, encoding: Encoding) -> None:
+    widths = "-".join(map(str, [encoding.width, *recipe.hidden, encoding.outcome.width]))
+    print(f"method: {recipe.summary}, network {widths}", flush=True)
+    if not library.variants():
+        note(
+            "The fused kernel is not compiled, so this runs on torch and takes far longer. "
+            "Install a C compiler, then install Dubito again."
+        )
+
+
+def scores(title: str, values: Mapping[str, float], *, spaced: bool = True) -> None:
+    print("\n" * spaced + title)
+    for name, value in values.items():
+        print(f"  {name:<10} {_number(value):>9}  {_MEANINGS[name]}")
+
+
+def checks(results: Sequence[Check]) -> None:
+    print("\nChecks")
+    for check in results:
+        print(f"  {check}")
+    if not sys.stdout.isatty():
+        doubts(results)
+
+
+def doubts(results: Sequence[Check]) -> None:
+    for check in results:
+        if check.verdict != "ok":
+            print(f"warning: {check.advice}", file=sys.stderr)
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:#.4g}"
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(map(quoted, names[:6])) + (", ..." if len(names) > 6 else "")

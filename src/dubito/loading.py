@@ -1,0 +1,125 @@
+"""`load`: a posterior from its file."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dubito import likelihoods, methods, priors
+from dubito.base import storage
+from dubito.base.settings import Custom, rebuild
+from dubito.checks import Check
+from dubito.errors import InputError
+from dubito.inference.draws import Draws
+from dubito.inference.flat_prior import PriorChoice
+from dubito.inference.posterior import Posterior, SampledPosterior
+from dubito.likelihoods import Likelihood
+from dubito.network import Network
+from dubito.network.architecture import Architecture
+from dubito.network.layout import tensors_of
+from dubito.network.modules import Output, private_copy
+
+
+def load(
+    path: str | os.PathLike[str],
+    model: nn.Module | None = None,
+    *,
+    likelihood: Likelihood | None = None,
+    prior: PriorChoice | None = None,
+    output: Output = None,
+) -> Posterior:
+    """Open a saved posterior. Nothing in the file is run as code.
+
+    Args:
+        path: A file written by `Posterior.save` or by `dubito fit`.
+        model: Gives the architecture, device and type; its weights are ignored. A model
+            fitted to a table needs none.
+        likelihood, prior, output: Where these were the user's own code, the file has only
+            their names, so pass them again. Predicting needs no prior.
+    """
+    path = Path(path)
+    header, tensors = storage.read(path)
+    try:
+        if "table" not in header:
+            if model is None:
+                raise InputError("it needs the model's architecture. Call db.load(path, model).")
+            return _sampled(header, tensors, model, likelihood, prior, output)
+        from dubito.tables.posterior import TablePosterior
+
+        return TablePosterior.restore(
+            header["table"], lambda module: _sampled(header, tensors, module, None, None, None)
+        )
+    except InputError as error:
+        raise InputError(f"cannot load {path}: {error}") from None
+    except (KeyError, TypeError) as error:
+        raise InputError(
+            f"{path} holds something that this Dubito does not know ({error}). Upgrade Dubito."
+        ) from error
+
+
+def _sampled(
+    header: Mapping[str, Any],
+    tensors: Mapping[str, Tensor],
+    model: nn.Module,
+    likelihood: Likelihood | None,
+    prior: PriorChoice | None,
+    output: Output,
+) -> SampledPosterior:
+    if header["kind"] != "draws":
+        raise KeyError(header["kind"])
+    draws = Draws.from_tensors(storage.under("draws/", tensors))
+    output = _or_given("output", rebuild(header["output"], {}), output)
+    network = Network(_filled(model, header, storage.under("fixed/", tensors), draws), output)
+    stored_prior = rebuild(header["prior"], _classes(priors))
+    device, dtype = network.placement.device, network.layout.dtype
+    return SampledPosterior(
+        method=rebuild(header["method"], _classes(methods)),
+        likelihood=_or_given(
+            "likelihood", rebuild(header["likelihood"], _classes(likelihoods)), likelihood
+        ),
+        prior=stored_prior if prior is None else prior,
+        engine=header["engine"],
+        checks=tuple(
+            Check(**check | {"value": float(check["value"])}) for check in header["checks"]
+        ),
+        network=network,
+        draws=Draws(
+            network.layout.reordered(draws.weights, header["trainable"]).to(device, dtype),
+            draws.log_noise.to(device, dtype),
+            {name: values.to(network.tensors[name]) for name, values in draws.buffers.items()},
+        ),
+        chains=header["chains"],
+    )
+
+
+@torch.no_grad()
+def _filled(
+    model: nn.Module, header: Mapping[str, Any], fixed: Mapping[str, Tensor], draws: Draws
+) -> nn.Module:
+    """A copy of the model that holds the first draw, and nothing of its own."""
+    with torch.inference_mode(False):
+        module = private_copy(model)
+    if difference := Architecture(**header["architecture"]).difference(Architecture.of(module)):
+        raise InputError(f"it was saved from another architecture: {difference}.")
+    tensors = tensors_of(module)
+    sizes = [tensors[name].numel() for name in header["trainable"]]
+    trainable = dict(zip(header["trainable"], draws.weights[0].split(sizes), strict=True))
+    stored = dict(fixed) | draws.buffers_of(0) | trainable
+    for name, tensor in tensors.items():
+        tensor.requires_grad_(name in trainable).copy_(stored[name].view_as(tensor))
+    return module
+
+
+def _or_given(name: str, stored: Any, given: Any) -> Any:
+    if not isinstance(stored, Custom):
+        return stored
+    if given is None:
+        raise InputError(f"its {name} is your own {stored.name}. Pass it again, as {name}=...")
+    return given
+
+
+def _classes(module: Any) -> dict[str, type]:
+    return {name: getattr(module, name) for name in module.__all__}

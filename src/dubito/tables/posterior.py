@@ -1,0 +1,101 @@
+"""A posterior that takes tables and answers in the target's own units."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from dubito.base.run import seeded
+from dubito.checks import Check
+from dubito.inference.posterior import Posterior, SampledPosterior
+from dubito.predictive import Predictive
+from dubito.tables.encoding import Encoding
+from dubito.tables.outcomes import ClassOutcome
+from dubito.tables.reading import read_table
+
+#: Outputs held at a time, over all draws.
+_PIECE = 2**21
+
+
+def table_network(encoding: Encoding, hidden: Sequence[int], seed: int = 0) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    with seeded(seed, torch.device("cpu")), torch.no_grad():
+        for inputs, outputs in zip([encoding.width, *hidden], hidden, strict=False):
+            layers += [nn.Linear(inputs, outputs, dtype=torch.float32), nn.SiLU()]
+        last = nn.Linear(hidden[-1], encoding.outcome.width, dtype=torch.float32)
+        # Starting near a constant prediction keeps the first steps from chasing the noise.
+        for parameter in last.parameters():
+            parameter.mul_(0.1)
+    return nn.Sequential(*layers, last)
+
+
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class TablePosterior(Posterior):
+    """`predict` and `evaluate` take a CSV file's path, a data frame or a mapping of columns."""
+
+    _inner: SampledPosterior
+    _encoding: Encoding
+    _hidden: tuple[int, ...]
+
+    @classmethod
+    def around(
+        cls,
+        inner: SampledPosterior,
+        encoding: Encoding,
+        hidden: Sequence[int],
+        checks: Sequence[Check] = (),
+    ) -> Self:
+        inner = replace(inner, checks=(*checks, *inner.checks))
+        return cls(
+            method=inner.method,
+            likelihood=inner.likelihood,
+            prior=inner.prior,
+            engine=inner.engine,
+            checks=inner.checks,
+            _inner=inner,
+            _encoding=encoding,
+            _hidden=tuple(hidden),
+        )
+
+    @classmethod
+    def restore(
+        cls, stored: Mapping[str, Any], fill: Callable[[nn.Module], SampledPosterior]
+    ) -> Self:
+        encoding, hidden = Encoding.from_json(stored), stored["hidden"]
+        return cls.around(fill(table_network(encoding, hidden)), encoding, hidden)
+
+    @property
+    def classes(self) -> list[str] | None:
+        """The labels of the columns of `probs`; None for a numeric target."""
+        outcome = self._encoding.outcome
+        return list(outcome.classes) if isinstance(outcome, ClassOutcome) else None
+
+    def predict(self, inputs: Any) -> Predictive:
+        encoded, _ = self._encoding.inputs(read_table(inputs))
+        return self._encoding.outcome.predictive(self._inner.predict(encoded).outputs)
+
+    def sample(self, count: int, *, seed: int = 0) -> list[dict[str, Tensor]]:
+        return self._inner.sample(count, seed=seed)
+
+    def to(self, device: str | torch.device) -> Self:
+        return replace(self, _inner=self._inner.to(device))
+
+    def _predictions(self, data: Any) -> Iterator[tuple[Predictive, Tensor]]:
+        table = self._encoding.labelled(read_table(data))
+        inputs, targets = self._encoding.inputs(table)[0], self._encoding.outcome.targets(table)
+        return in_pieces(self._inner, self._encoding, inputs, targets)
+
+    def _stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        header, tensors = self._inner._stored()
+        return header | {"table": self._encoding.to_json() | {"hidden": self._hidden}}, tensors
+
+
+def in_pieces(
+    posterior: SampledPosterior, encoding: Encoding, inputs: Tensor, beside: Tensor
+) -> Iterator[tuple[Predictive, Tensor]]:
+    """Predictions for a few rows at a time, each with its rows of `beside`."""
+    rows = max(1, _PIECE // (len(posterior.draws) * encoding.outcome.width))
+    for part, companion in zip(inputs.split(rows), beside.split(rows), strict=True):
+        yield encoding.outcome.predictive(posterior.predict(part).outputs), companion

@@ -1,0 +1,128 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from problems import BRIEF, mlp, wave
+from torch import nn
+
+import dubito as db
+from dubito.base import storage
+
+pytestmark = pytest.mark.filterwarnings("ignore::dubito.errors.TrustWarning")
+
+
+@pytest.fixture
+def saved(tmp_path):
+    prior = {"2.*": db.priors.Laplace(), "*": db.priors.Normal(precision=2)}
+    posterior = db.fit(mlp(3, 5, 1), wave(40), likelihood="gaussian", method=BRIEF, prior=prior)
+    posterior.save(tmp_path / "model.dubito")
+    return posterior, tmp_path / "model.dubito"
+
+
+def test_a_new_process_predicts_identically(saved):
+    posterior, path = saved
+    code = (
+        "import sys, torch, problems, dubito as db;"
+        "p = db.load(sys.argv[1], problems.mlp(3, 5, 1)).predict(torch.eye(3));"
+        "print([p.outputs.tolist(), p.std.tolist(), p.interval()[0].tolist()])"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", code, path], cwd=Path(__file__).parent)
+    p = posterior.predict(torch.eye(3))
+    assert json.loads(printed) == [p.outputs.tolist(), p.std.tolist(), p.interval()[0].tolist()]
+
+
+def test_all_that_it_says_of_itself_comes_back(saved):
+    posterior, path = saved
+    assert repr(db.load(path, mlp(3, 5, 1).requires_grad_(False)).to("cpu")) == repr(posterior)
+
+
+def test_it_follows_the_models_type(saved):
+    posterior, path = saved
+    mean = db.load(path, mlp(3, 5, 1).double()).predict(torch.eye(3)).mean
+    torch.testing.assert_close(
+        mean, posterior.predict(torch.eye(3)).mean.double(), rtol=0, atol=1e-6
+    )
+
+
+def test_frozen_weights_come_from_the_file_and_not_from_the_model(tmp_path):
+    model, (x, y) = mlp(3, 5, 1), wave(40)
+    model[0].requires_grad_(False)
+    posterior = db.fit(model, (x, y), likelihood="gaussian", method=BRIEF)
+    expected = posterior.predict(x).outputs
+    model[0].reset_parameters()
+    posterior.save(tmp_path / "m")
+    assert torch.equal(db.load(tmp_path / "m", model).predict(x).outputs, expected)
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (mlp(3, 6, 1), r"shape of '0.weight' is \[6, 3\]"),
+        (mlp(3, 5, 1, activation=nn.Tanh), "layer '1' is Tanh where SiLU"),
+        (mlp(3, 5, 1, bias=False), "'0.bias' is missing"),
+        (None, r"db.load\(path, model\)"),
+    ],
+)
+def test_another_architecture_is_refused(saved, model, message):
+    with pytest.raises(db.InputError, match=message):
+        db.load(saved[1], model)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda content: content[:-9], "cut short"),
+        (lambda content: b"", "not a Dubito model"),
+        (lambda content: safetensors.torch.save({"w": torch.ones(1)}), "not a Dubito model"),
+        (lambda content: content[:-1] + bytes([content[-1] ^ 1]), "damaged"),
+        (lambda content: content.replace(b"Gaussian", b"StudentT"), "damaged"),
+        (lambda content: content.replace(b'format\\": 1', b'format\\": 9'), "Upgrade"),
+    ],
+)
+def test_a_spoiled_file_is_refused(saved, spoil, message):
+    _, path = saved
+    path.write_bytes(spoil(path.read_bytes()))
+    with pytest.raises(db.InputError, match=message):
+        db.load(path, mlp(3, 5, 1))
+
+
+def test_a_name_in_the_file_is_never_imported(saved):
+    _, path = saved
+    header, tensors = storage.read(path)
+    storage.write(path, header | {"method": {"class": "os.getcwd", "settings": {}}}, tensors)
+    with pytest.raises(db.InputError, match="does not know"):
+        db.load(path, mlp(3, 5, 1))
+
+
+def test_ones_own_code_is_passed_again(tmp_path):
+    class Absolute(db.likelihoods.Likelihood):
+        def distribution(self, outputs):
+            return torch.distributions.Laplace(outputs, 0.5)
+
+    own, data = {"likelihood": Absolute(), "output": lambda out: 2 * out}, wave(30)
+    posterior = db.fit(mlp(3, 1), data, method=BRIEF, **own)
+    posterior.save(tmp_path / "m")
+    for missing in own:
+        with pytest.raises(db.InputError, match=f"Pass it again, as {missing}="):
+            db.load(tmp_path / "m", mlp(3, 1), **own | {missing: None})
+    assert db.evaluate(db.load(tmp_path / "m", mlp(3, 1), **own), data) == db.evaluate(
+        posterior, data
+    )
+
+
+def test_a_failed_save_leaves_the_old_file_and_nothing_else(saved, monkeypatch):
+    posterior, path = saved
+    path.write_bytes(b"old")
+
+    def full_disk(_):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        posterior.save(path)
+    assert [(p, p.read_bytes()) for p in path.parent.iterdir()] == [(path, b"old")]
