@@ -35,7 +35,6 @@ def test_a_healthy_network_passes_although_its_chains_sit_in_different_modes(act
         (db.MCLMC(step_size=1e-12), ["r_hat", "ess"]),
         (db.MCLMC(epochs=0, warmup=0, draws=50, thin=1), ["r_hat", "ess"]),
         (db.MCLMC(draws=3), ["ess"]),
-        (db.MCLMC(step_size=0.1), ["energy"]),
     ],
 )
 def test_a_broken_run_warns_once_for_each_check(method, loud):
@@ -47,7 +46,9 @@ def test_a_broken_run_warns_once_for_each_check(method, loud):
     ]
 
 
-def test_rejected_steps_warn_and_too_many_end_the_run():
+def test_ever_longer_steps_are_biased_then_rejected_and_then_end_the_run():
+    with pytest.warns(db.TrustWarning):
+        assert verdicts(fit_line(db.MCLMC(step_size=0.6)))["energy"] == "warn"
     with pytest.warns(db.TrustWarning):
         assert verdicts(fit_line(db.MCLMC(step_size=2.0)))["rejected"] != "ok"
     with pytest.raises(db.FitError, match="rejected"):
