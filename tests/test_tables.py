@@ -63,12 +63,13 @@ def test_columns_and_gaps(table_of):
         CLEAN.replace(",,", ",NA,").replace("\n,", "\nNaN,"),
         CLEAN.replace("\n", ",\n"),
         "\n" + CLEAN.replace("\n", "\n\n", 2) + ",,\n",
+        "sep=;\n" + CLEAN.replace(",", ";"),
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
         CLEAN.encode("cp1252"),
         gzip.compress(CLEAN.encode(), mtime=0),
     ],
-    ids=range(13),
+    ids=lambda _: "",
 )
 def test_a_file_saved_another_way_reads_the_same(table_of, content):
     clean, other = table_of(CLEAN), table_of(content)
@@ -101,6 +102,8 @@ def test_frames_read_like_the_file(table_of, tmp_path):
         (CLEAN.replace(",40", ",40,1"), "line 6: 4 cells"),
         (CLEAN.replace(",40", ""), "line 6: 2 cells"),
         (CLEAN.replace(",100", ',"100'), "quote"),
+        ("Report,,\n" + CLEAN, "If line 2 has the headings"),
+        ("# exported today\n" + CLEAN, "line 2: 3 cells, but the heading line has 1"),
         (b"PK\x03\x04rest", "Excel"),
         (b"\x1f\x8bnot really", "cannot be read"),
         (bytes(range(256)), "not a text file"),
@@ -109,7 +112,7 @@ def test_frames_read_like_the_file(table_of, tmp_path):
         ("size,price\n" + "".join(f"1,{i}\n" for i in range(9)), "no column to predict"),
         ("size,price\n" + "".join(f"{i},id{i}\n" for i in range(9)), "9 different labels"),
     ],
-    ids=range(21),
+    ids=lambda _: "",
 )
 def test_a_bad_file_is_refused_by_its_cause(table_of, content, message):
     with pytest.raises(db.InputError, match=message):
@@ -137,7 +140,7 @@ def test_useless_columns_are_set_aside_with_a_notice():
     columns = {
         "x": range(60),
         "one": [1] * 60,
-        "name": [f"n{i}" for i in range(60)],
+        "name": [f"1.2.{1950 + i}" for i in range(60)],
         "z": range(60),
     }
     encoding, notices = learned(

@@ -69,6 +69,19 @@ def test_scores_of_the_model_as_it_is_match_the_zoos_own(name):
     assert db.evaluate(posterior, case.test)["nll"] == pytest.approx(zoo.mean_nll(case), rel=1e-5)
 
 
+@pytest.mark.parametrize(
+    "name", ["mlp_regression", "multi_output", "heteroscedastic", "binary_logit"]
+)
+@pytest.mark.parametrize("method", [db.MAP(), db.Ensemble(), db.MCLMC()])
+def test_defaults_keep_a_trained_models_quality(name, method):
+    case = zoo.CASES[name]()
+    zoo.train_map(case)
+    own, constant = zoo.mean_nll(case), zoo.constant_nll(case)
+    posterior = db.fit(case.model, case.train, likelihood=case.likelihood, method=method)
+    assert constant - db.evaluate(posterior, case.test)["nll"] > 0.75 * (constant - own)
+    assert all(check.verdict == "ok" for check in posterior.checks)
+
+
 def test_each_member_has_its_own_batchnorm_statistics():
     model, (x, y) = nn.Sequential(mlp(3, 4), nn.BatchNorm1d(4), mlp(4, 1)), wave(64)
     method = db.Ensemble(db.MAP(epochs=300, learning_rate=0.01), members=2)

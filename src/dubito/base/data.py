@@ -25,10 +25,11 @@ class Data:
         self.name, self.batch_size, self._placement = name, batch_size, placement
         if type(source) is TensorDataset and len(source.tensors) == 2:
             source = source.tensors
-        self._source = source
-        self._table = Batch.of(source, placement) if _is_one_batch(source) else None
-        if self._table is not None:
-            _require_same_length(self._table, name)
+        self._source, self._size = source, batch_size or DEFAULT_BATCH_SIZE
+        #: The rows, where they are in memory and ours to cut into batches.
+        self._parts = [Batch.of(source, placement)] if _is_one_batch(source) else None
+        if self._parts is not None:
+            _require_same_length(self._parts[0], name)
         elif isinstance(source, Iterator) and not isinstance(source, Dataset):
             raise InputError(
                 f"{name} is a {type(source).__name__}, which can be read only once. "
@@ -45,24 +46,40 @@ class Data:
 
     def batches(self, *, shuffle: bool = False) -> Iterator[Batch]:
         """One pass. The user's own batches are never recut or reordered."""
-        size = self.batch_size or DEFAULT_BATCH_SIZE
-        if self._table is None:
-            for given in _loader(self._source, size, shuffle):
+        if self._parts is None:
+            for given in _loader(self._source, self._size, shuffle):
                 if (batch := Batch.of(given, self._placement)).rows:
                     yield batch
-        elif self._table.divisible and self._table.rows:
-            rows = self._table.rows
-            order = torch.randperm(rows) if shuffle else torch.arange(rows)
-            # Even sizes: a last batch of one row would break BatchNorm.
-            for index in order.tensor_split(-(-rows // size)):
-                yield self._table.take(index)
-        elif self._table.rows:
-            yield self._table
+            return
+        for part in self._parts:
+            if part.divisible and part.rows:
+                order = torch.randperm(part.rows) if shuffle else torch.arange(part.rows)
+                # Even sizes: a last batch of one row would break BatchNorm.
+                yield from map(part.take, order.tensor_split(-(-part.rows // self._size)))
+            elif part.rows:
+                yield part
 
     @functools.cached_property
     def whole(self) -> list[Batch]:
         """One pass kept in memory, in as few batches as possible: the same rows every time."""
-        return join(list(self)) if self._table is None else [self._table]
+        return join(list(self)) if self._parts is None else self._parts
+
+    def split(self, every: int, size: int, generator: torch.Generator) -> tuple["Data", "Data"]:
+        """Set one row in `every` apart, at random. The rest comes in batches of this size."""
+        rest, apart = [], []
+        for index, part in enumerate(self.whole, start=1):
+            if part.divisible and part.rows >= every:
+                order = torch.randperm(part.rows, generator=generator)
+                apart.append(part.take(order[: part.rows // every]))
+                rest.append(part.take(order[part.rows // every :]))
+            else:
+                (rest if index % every else apart).append(part)
+        return self._holding(rest, size), self._holding(apart, size)
+
+    def _holding(self, parts: list[Batch], size: int) -> "Data":
+        data = Data([], self._placement, self.batch_size, self.name)
+        data._parts, data._size = parts, size
+        return data
 
 
 def input_batches(source: Any, placement: Placement) -> Iterator[Inputs]:

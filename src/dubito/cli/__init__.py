@@ -1,5 +1,6 @@
 """The `dubito` command. Nothing heavy is imported until a command runs."""
 
+import io
 import os
 import signal
 import sys
@@ -21,6 +22,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     for command in (commands.fit, commands.predict, commands.evaluate):
         app.command(command, sort_key=len(list(app)))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A heading that the terminal's encoding lacks must not end the run.
+        sys.stdout.reconfigure(errors="backslashreplace")
     # Ends as Ctrl-C does, so that a partly written file is removed.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

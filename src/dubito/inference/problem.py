@@ -128,6 +128,23 @@ class Problem:
             self.network, self.likelihood, self.sample, state | kept, list(self.starts.buffers)
         )
 
+    def with_own_validation(self, run: Run) -> "Problem":
+        """Where none was given, set a seventh of the rows apart.
+
+        Not for very few rows, which cannot spare them; nor for very many, which would have to be
+        kept in memory and are in less danger of being learned by heart.
+        """
+        tensors = self.sample[0].inputs.tensors
+        elements = self.rows * sum(tensor.numel() for tensor in tensors) / self.sample[0].rows
+        if self.validation is not None or not 35 <= self.rows <= 50_000 or elements > 2**26:
+            return self
+        generator = torch.Generator().manual_seed(run.child("validation").seed)
+        rest, apart = self.data.split(7, math.ceil(self.rows / self.batches), generator)
+        sizes = [batch.rows for batch in rest]
+        if not apart.whole:
+            return self
+        return replace(self, data=rest, validation=apart, rows=sum(sizes), batches=len(sizes))
+
     def noise_prior(self) -> FlatPrior:
         """Broad on each inferred log noise level, around that of a constant prediction."""
         if not self.starts.log_noise.shape[1]:

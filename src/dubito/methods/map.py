@@ -18,7 +18,8 @@ class MAP(Method):
 
     Args:
         epochs: Passes over the data; 0 keeps the weights as they are. None makes 2,000 steps or
-            10 epochs, whichever is more, and keeps the weights that do best on any validation data.
+            10 epochs, whichever is more, and keeps the weights that do best on validation data.
+            Given neither those nor a prior, it sets a seventh of the rows apart for that.
         learning_rate: At the start of a cosine decay. None tries four and takes the best.
     """
 
@@ -32,6 +33,9 @@ class MAP(Method):
     def _fit(self, problem: Problem, run: Run) -> SampledPosterior:
         if len(problem.starts) > 1:
             raise InputError("MAP trains one model. For a list of models use db.Ensemble().")
+        if problem.prior is None and self.epochs is None:
+            # Left to choose, we stop early: under a broad prior the mode learns rows by heart.
+            problem = problem.with_own_validation(run)
         prior = problem.prior or DEFAULT_PRIOR
         flat = FlatPrior.over(problem.network.layout, prior)
         target = Target(problem, flat, for_mode=True, threads=run.threads)

@@ -13,6 +13,7 @@ _MISSING = ["", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "?"]
 _MISSING_NUMBER = [*_MISSING, "none", "missing", "-", "--", "–", "—", "."]
 #: Digits among separators, with a currency or percent sign perhaps.
 _DRESSED_NUMBER = r"^[-+−(]?\p{Sc}?\s?[-−]?\d[\d.,'’\s]*\s?[\p{Sc}%]?\)?$"
+_DOTTED_DATE = r"^\d{1,4}\.\d\d?\.\d{1,4}$"
 #: Beyond this, a column's variance overflows.
 _LARGEST = 1e150
 
@@ -20,7 +21,8 @@ _LARGEST = 1e150
 def holds_numbers(cells: pl.Series) -> bool:
     """Whether the column is meant as numbers. A few typing errors do not make it labels."""
     present = _folded(cells).filter(~_folded(cells).is_in(_MISSING_NUMBER))
-    is_number = _parsed(present).is_not_null() | present.str.contains(_DRESSED_NUMBER)
+    is_number = present.str.contains(_DRESSED_NUMBER) & ~present.str.contains(_DOTTED_DATE)
+    is_number |= _parsed(present).is_not_null()
     words = present.filter(~is_number)
     if len(words) == len(present):
         return False

@@ -7,6 +7,7 @@ import gzip
 import io
 import itertools
 import os
+import re
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -56,7 +57,10 @@ class Table:
         alike = [other for other in self.names if other.casefold() == name.strip().casefold()]
         if len(alike) == 1:
             return alike[0]
-        if near := difflib.get_close_matches(name, self.names, n=1, cutoff=0.75):
+        early = zip(self.lines[:20], self.cells.head(20).rows(), strict=True)
+        if line := next((line for line, row in early if name in map(str.strip, row)), None):
+            hint = f"If {self.unit} {line} has the headings, remove all that is above it."
+        elif near := difflib.get_close_matches(name, self.names, n=1, cutoff=0.75):
             hint = f"Did you mean {quoted(near[0])}?"
         else:
             more = f" and {len(self.names) - 12} more" if len(self.names) > 12 else ""
@@ -144,18 +148,22 @@ def _records(
 
 
 def _separator(text: str, name: str) -> str:
-    """The one that cuts most of the first rows into as many cells as the headings."""
+    """The one that cuts the first rows most evenly, and if possible the headings like them."""
 
-    def evenness(separator: str) -> tuple[bool, int, int]:
+    def evenness(separator: str) -> tuple[bool, bool, int, int]:
         rows = itertools.islice(_records(text[:100_000], separator, name, partial=True), 50)
         widths = [len(row) for _, row in rows] or [1]
-        return widths[0] > 1, widths.count(widths[0]), widths[0]
+        usual, count = Counter(widths).most_common(1)[0]
+        return usual > 1, usual == widths[0], count, usual
 
     return max(_SEPARATORS, key=evenness)
 
 
 def _from_text(text: str, name: str) -> Table:
-    separator = _separator(text, name)
+    if declared := re.match(r"sep=(.)(?=[\r\n])", text):  # Excel's way of naming it
+        separator, text = declared[1], text[declared.end() :]
+    else:
+        separator = _separator(text, name)
     records = _records(text, separator, name)
     _, headings = next(records, (0, []))
     if not headings:

@@ -10,8 +10,9 @@ from dubito.tables.encoding import Encoding
 PRIOR = Normal(precision=1.0)
 FOLDS = 4
 
-#: For each effort: its share of the steps, and of the energy variance.
-_EFFORTS = {"quick": (0.25, 1.0), "normal": (1.0, 1.0), "thorough": (4.0, 0.1)}
+#: For each effort: its share of the steps, and their energy variance. That is far above MCLMC's
+#: own default: such steps are biased, but they move further and predict better.
+_EFFORTS = {"quick": (0.25, 0.1), "normal": (1.0, 0.1), "thorough": (4.0, 0.01)}
 _LEARNING_RATE = 0.01
 _DRAWS = 400
 
@@ -38,7 +39,7 @@ class Recipe:
         hidden = (32, 32) if rows >= 20_000 or encoding.outcome.width > 4 else (16, 16)
         widths = [encoding.width, *hidden, encoding.outcome.width]
         work = rows * sum((a + 1) * b for a, b in itertools.pairwise(widths))
-        step_share, variance_share = _EFFORTS[effort]
+        step_share, energy_variance = _EFFORTS[effort]
         # So time grows a little faster than the root of a gradient's cost.
         steps = round(step_share * min(16_000, max(2000, 11_000 * (work / 5e5) ** -0.4)))
         trained = MAP(learning_rate=_LEARNING_RATE)
@@ -48,10 +49,9 @@ class Recipe:
             # On few rows, one chain alone is overconfident about its fold; two are not.
             chains=2 * FOLDS if rows < 5000 else FOLDS,
             steps=steps,
-            epochs=min(steps, max(1500, min(5000, rows // 2))),
-            # Far above MCLMC's own default: such steps are biased, but they move further and
-            # predict better. The sharp posterior of many rows bears less of that.
-            energy_variance=variance_share * min(0.1, max(0.01, 100 / rows)),
+            # Many rows pin the weights down sharply, and Adam gets there sooner than a sampler.
+            epochs=min(3 * steps, max(1500, min(12_000, rows))),
+            energy_variance=energy_variance,
         )
 
     @property
