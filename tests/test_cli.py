@@ -67,7 +67,7 @@ def printed_score(text, name):
 def test_fit_reports_and_its_scores_hold_on_new_rows(fitted, run):
     assert fitted.stderr == ""
     assert "engine: fused" in fitted.stdout
-    assert fitted.stdout.count("  ok  ") == 5
+    assert fitted.stdout.count("  ok  ") == 6
     status, out, _ = run("evaluate houses.dubito new.csv --json")
     scores, (new, law) = json.loads(out), houses(1000, 1)
     best = -law.logpdf(new["price"]).mean()
@@ -139,11 +139,22 @@ def test_scores_come_from_unseen_rows(method, folder, run):
     # Twenty columns of noise let a network learn any 120 labels by heart.
     table = pl.DataFrame(np.random.default_rng(0).normal(size=(120, 21)))
     table.with_columns(y=pl.col("column_0") > 0).drop("column_0").write_csv(folder / "noise.csv")
-    _, out, _ = run(f"fit noise.csv --target y --method {method} --effort quick")
+    _, out, err = run(f"fit noise.csv --target y --method {method} --effort quick")
     assert printed_score(out, "accuracy") < 0.65
+    assert "found nothing in these columns" in err
     assert db.evaluate(db.load("noise.dubito"), "noise.csv")["accuracy"] > (
         0.9 if method == "mclmc" else 0.45
     )
+
+
+def test_one_wild_target_is_named_and_strands_no_chain(folder, run):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=300)
+    y = np.where(np.arange(300) == 40, 99999, 10 * x + rng.normal(size=300))
+    pl.DataFrame({"x": x, "y": y}).write_csv(folder / "wild.csv")
+    assert "line 42 " in run("fit wild.csv --target y --effort quick")[2]
+    p = db.load("wild.dubito").predict("wild.csv")
+    assert p.likelihood.log_prob(p.outputs, torch.tensor(y)).mean(1).min() > -100
 
 
 def test_a_seed_gives_one_model(run):
@@ -181,6 +192,8 @@ def test_without_the_kernel_it_runs_on_torch_and_says_so(run, monkeypatch):
         ("fit houses.csv --target town --task regression", "is not a number"),
         ("fit houses.csv --target price --out nowhere/m.dubito", "does not exist"),
         ("fit houses.csv --target price --out houses.csv", "overwrite the input"),
+        ("fit houses.csv --target price --out new.csv", "not a model file"),
+        ("predict houses.dubito new.csv --out p.xlsx", "writes CSV"),
         ("predict absent.dubito new.csv", "no such file"),
         ("predict new.csv houses.dubito", "not a Dubito model"),
         ("predict houses.dubito infinite.csv", "not a finite number"),

@@ -104,6 +104,12 @@ def test_frames_read_like_the_file(table_of, tmp_path):
         (CLEAN.replace(",100", ',"100'), "quote"),
         ("Report,,\n" + CLEAN, "If line 2 has the headings"),
         ("# exported today\n" + CLEAN, "line 2: 3 cells, but the heading line has 1"),
+        (CLEAN.replace("Bern", '"Bern', 2), "line 3.*quote"),
+        (CLEAN.replace(",110", ',"110'), "line 13.*quote"),
+        (
+            "size,price\n" + "1,5\n2,6\n3,7\n" * 4 + "#DIV/0!,8\n",
+            '"#DIV/0!" is not a number.*--drop',
+        ),
         (b"PK\x03\x04rest", "Excel"),
         (b"\x1f\x8bnot really", "cannot be read"),
         (bytes(range(256)), "not a text file"),
@@ -125,6 +131,7 @@ def test_a_bad_file_is_refused_by_its_cause(table_of, content, message):
         (["no", "Yes", " yes", "none"], None, ["no", "none", "Yes"], False),
         (["true", "false"], None, ["false", "true"], False),
         (["1", "0", "1.0"], None, ["0", "1"], False),
+        (["1", "0", "-"], None, ["0", "1"], False),
         (["1", "0"], "regression", None, True),
         (["10", "9", "2"], None, None, True),
         (["10", "9", "2"], "classification", ["2", "9", "10"], False),
@@ -150,7 +157,24 @@ def test_useless_columns_are_set_aside_with_a_notice():
         (NumberFeature, "x"),
         (CategoryFeature, "rooms"),
     ]
-    assert [notice.split('"')[1] for notice in notices] == ["one", "name"]
+    assert [notice.split('"')[1] for notice in notices] == ["one", "name", "rooms"]
+
+
+@pytest.mark.parametrize(
+    ("columns", "notice"),
+    [
+        ({"x": ["12 kg", "3 kg"] * 6}, '"12 kg" is not a plain number'),
+        ({"x": ["AA", "Aa", "b"] * 4}, '"AA" and "Aa" count as one label'),
+        ({"39": range(12), "price": ["a", "b"] * 6}, "add a line of headings"),
+    ],
+)
+def test_a_doubtful_reading_gets_a_notice(columns, notice):
+    assert notice in " ".join(learned({"price": range(12)} | columns)[1])
+
+
+@pytest.mark.parametrize("content", ["x,y\n1,\n,\n\n2,\n,\n", "x\n1\n\n2\n\n"])
+def test_a_row_of_missing_cells_keeps_its_place(table_of, content):
+    assert table_of(content).column("x").to_list() == ["1", "", "2"]
 
 
 def test_new_rows_are_matched_by_name_and_marked_when_unfamiliar(table_of):

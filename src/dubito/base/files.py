@@ -18,7 +18,8 @@ def require_writable(path: Path) -> None:
         raise InputError(f"{path} is a folder. Give the name of a file to write.")
     if not folder.is_dir():
         raise InputError(f"cannot write {path}: the folder {path.parent} does not exist.")
-    if not os.access(path if _is_stream(path) else folder, os.W_OK):
+    read_only = path.exists() and not os.access(path, os.W_OK)
+    if read_only or not (_is_stream(path) or os.access(folder, os.W_OK)):
         raise InputError(f"cannot write {path}: permission denied. Choose another place.")
 
 

@@ -49,6 +49,7 @@ def fit(
     table = read_table(data)
     out = out or data.with_name(Path(data.name.removesuffix(".gz")).stem + ".dubito")
     _require_safe_output(out, data)
+    _require_model_or_nothing(out)
     encoding, notices = Encoding.learn(table, target, task, drop)
     rows = len(encoding.labelled(table))
     printing.what_was_read(table, rows, encoding, notices)
@@ -62,7 +63,7 @@ def fit(
     posterior, scores = fit_table(table, encoding, recipe, Run.start(seed, None, None))
     posterior.save(out)
     print(f"engine: {posterior.engine}")
-    printing.scores(f"Scores on {rows:,} rows, each by draws that never saw it", scores)
+    printing.scores(f"Scores on {rows:,} rows, each predicted without having seen it", scores)
     printing.checks(posterior.checks)
     print(f"\nSaved {out} after {time.perf_counter() - started:.1f} s.")
 
@@ -83,6 +84,8 @@ def predict(model: Path, data: Path, /, *, out: Path | None = None, level: float
     real_number("--level", level, above=0, below=1)
     if out is not None:
         _require_safe_output(out, model, data)
+        if out.suffix.lower() in (".xlsx", ".xls", ".parquet", ".json", ".jsonl", ".gz", ".dubito"):
+            raise InputError(f"predict writes CSV, and {out} is not the name of a CSV file.")
     posterior, table = _table_model(model), read_table(data)
     if out is None:
         unfamiliar = write_predictions(posterior, table, level, sys.stdout.buffer)
@@ -115,6 +118,7 @@ def evaluate(
     labelled = posterior._encoding.labelled(table)
     scores = evaluation.evaluate(posterior, labelled)
     printing.skipped(table, len(labelled), posterior._encoding)
+    printing.doubts(posterior.checks)
     if json:
         print(dumps(scores))
     else:
@@ -128,6 +132,14 @@ def _table_model(path: Path) -> "TablePosterior":
     posterior = load(path)
     assert isinstance(posterior, TablePosterior)  # Any other is refused for want of a model.
     return posterior
+
+
+def _require_model_or_nothing(out: Path) -> None:
+    if out.is_file() and out.suffix != ".dubito":
+        with out.open("rb") as file:
+            start = file.read(10)
+        if start and start[8:] != b'{"':  # Safetensors: the header's length, then JSON.
+            raise InputError(f"{out} exists and is not a model file. Choose another --out.")
 
 
 def _require_safe_output(out: Path, *sources: Path) -> None:

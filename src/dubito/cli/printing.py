@@ -1,6 +1,8 @@
 """What the command says. Results go to standard output, notes and warnings to standard error."""
 
+import shutil
 import sys
+import textwrap
 from collections.abc import Mapping, Sequence
 
 from dubito.checks import Check
@@ -49,8 +51,13 @@ def what_was_read(table: Table, rows: int, encoding: Encoding, notices: Sequence
 
 def skipped(table: Table, rows: int, encoding: Encoding) -> None:
     if rows < len(table):
-        name = quoted(encoding.outcome.name)
-        note(f"Skipped {len(table) - rows:,} of {len(table):,} rows, which have no {name}.")
+        name = encoding.outcome.name
+        cells = table.column(name).filter(~encoding.outcome.present(table)).str.strip_chars()
+        spellings = [cell for cell in cells.unique(maintain_order=True) if cell]
+        note(
+            f"Skipped {len(table) - rows:,} of {len(table):,} rows, which have no {quoted(name)}."
+            + (f" {_some(spellings)} counts as missing." if spellings else "")
+        )
 
 
 def what_will_run(recipe: Recipe, encoding: Encoding) -> None:
@@ -72,7 +79,8 @@ def scores(title: str, values: Mapping[str, float], *, spaced: bool = True) -> N
 def checks(results: Sequence[Check]) -> None:
     print("\nChecks")
     for check in results:
-        print(f"  {check}")
+        width = shutil.get_terminal_size().columns if sys.stdout.isatty() else 10**6
+        print(textwrap.fill(f"  {check}", width, subsequent_indent=" " * 8, break_on_hyphens=False))
     if not sys.stdout.isatty():
         doubts(results)
 

@@ -80,8 +80,10 @@ def _agreement(problem: Problem, draws: Draws, chains: int) -> Check:
         "agreement",
         gap,
         f"The best and worst chains differ by {gap:.2f} in log-likelihood per training value.",
-        "One is stuck in a poor mode, which blurs the predictions. Try another seed.",
+        "Some are stuck in a poor mode, which blurs the predictions. Outliers and a target that "
+        "is often exactly one value can cause this; otherwise try another seed.",
         warn=gap > 1 + 3 * wobble,
+        fail=gap > 20 + 3 * wobble,
     )
 
 

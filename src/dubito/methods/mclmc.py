@@ -143,7 +143,9 @@ class MCLMC(Method):
 
     def _step_checks(self, errors: Tensor, size: int) -> list[Check]:
         remedy = (
-            "Lower energy_variance." if self.step_size is None else "Leave step_size to be tuned."
+            "Lower energy_variance, or for a table use --effort thorough."
+            if self.step_size is None
+            else "Leave step_size to be tuned."
         )
         shares = errors.isnan().double().mean(1)
         if shares.mean() > 0.5:
@@ -159,8 +161,8 @@ class MCLMC(Method):
                 worst,
                 f"The worst chain had {worst:.1%} of its steps rejected.",
                 f"The posterior has cliffs that these steps cannot follow. {remedy}",
-                warn=worst > 0.05,
-                fail=worst > 0.25,
+                warn=worst > 0.1,
+                fail=worst > 0.3,
             )
         ]
         if typical > 20 * self.energy_variance:

@@ -82,7 +82,7 @@ def draw(
             step_size = chains.pace.step_size
             too_long = recent.square().nanmedian(1).values > size * energy_variance
             step_size = step_size.where(~too_long, 0.85 * step_size)
-            step_size = step_size.where(recent.isnan().double().mean(1) < 0.1, 0.7 * step_size)
+            step_size = step_size.where(recent.isnan().double().mean(1) <= 0.05, 0.7 * step_size)
             chains.pace = chains.pace._replace(step_size=step_size)
     return kept, torch.cat(errors, dim=1)
 

@@ -26,8 +26,9 @@ def holds_numbers(cells: pl.Series) -> bool:
     words = present.filter(~is_number)
     if len(words) == len(present):
         return False
-    # Few distinct values, as in 1, 2, 3 and "4+", are labels even where most are numbers.
-    return len(words) == 0 or (len(words) <= max(1, len(present) / 10) and present.n_unique() > 8)
+    # Among few values, as in 1, 2, 3 and "4+", a word that recurs is a label like the others.
+    mistakes = len(present) / 10 if present.n_unique() > 8 else 1
+    return len(words) <= max(1, mistakes)
 
 
 def numbers(table: Table, name: str) -> NDArray[np.float64]:
@@ -46,10 +47,15 @@ def numbers(table: Table, name: str) -> NDArray[np.float64]:
     return np.where(missing.to_numpy(), np.nan, values.to_numpy())
 
 
-def labels(cells: pl.Series) -> pl.Series:
-    """One key for all spellings of a label, so "Yes" is " yes" and 1.0 is 1; "" if missing."""
+def labels(cells: pl.Series, *, numeric: bool = False) -> pl.Series:
+    """One key for all spellings of a label, so "Yes" is " yes" and 1.0 is 1; "" if missing.
+
+    Args:
+        numeric: The labels are numbers, so a dash or "none" is a missing one.
+    """
     text = _folded(cells).str.normalize("NFC").str.replace(r"^(-?\d+)\.0*$", "${1}")
-    return text.set(text.is_in(_MISSING), "")
+    text = text.str.replace(r"^'([=+@-])", "${1}")  # As we write what looks like a formula.
+    return text.set(text.is_in(_MISSING_NUMBER if numeric else _MISSING), "")
 
 
 def codes(cells: pl.Series, keys: Sequence[str]) -> NDArray[np.int64]:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dubito.errors import InputError
 from dubito.tables.features import CategoryFeature, Feature, NumberFeature, learn_feature
+from dubito.tables.notices import about_headings, about_labels
 from dubito.tables.outcomes import ClassOutcome, NumberOutcome, Outcome, Task, learn_outcome
 from dubito.tables.reading import Table, quoted
 
@@ -42,11 +43,21 @@ class Encoding:
         for name, heading in zip(table.names, table.headings, strict=True):
             if name == target or name in dropped:
                 continue
-            feature = learn_feature(usable, name) if heading.strip() else "it has no heading"
+            try:
+                feature = learn_feature(usable, name) if heading.strip() else "it has no heading"
+            except InputError as error:
+                raise InputError(f"{error} To do without the column, use --drop.") from None
             if isinstance(feature, str):
                 notices.append(f"Set aside {quoted(name)}: {feature}.")
             else:
                 features.append(feature)
+        for column in (*features, outcome):
+            if isinstance(column, CategoryFeature | ClassOutcome):
+                notices += about_labels(usable, column.name)
+        numeric = [
+            c.name for c in (*features, outcome) if isinstance(c, NumberFeature | NumberOutcome)
+        ]
+        notices += about_headings(numeric)
         if not features:
             raise InputError(
                 " ".join(

@@ -79,7 +79,7 @@ def learn_feature(table: Table, name: str) -> Feature | str:
     keys = cells.labels(column)
     counts = sorted(keys.rename("key").value_counts().rows(), key=lambda c: (-c[1], c[0]))
     if len(counts) == 1:
-        return "it has one value" if counts[0][0] else "it is empty"
+        return "it has one value, letter case aside" if counts[0][0] else "it is empty"
     common = [key for key, count in counts[:_MAX_CATEGORIES] if count > 1]
     if not common or len(counts) > max(_MAX_CATEGORIES, (keys != "").sum() / 2):
         return "most of its labels differ, as names, dates and identifiers do"

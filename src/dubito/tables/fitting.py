@@ -3,22 +3,31 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from dubito.base.run import Run, seeded
 from dubito.inference import fit_checks
+from dubito.inference.draws import Draws
+from dubito.inference.flat_prior import FlatPrior
 from dubito.inference.posterior import SampledPosterior
 from dubito.inference.problem import Problem
+from dubito.inference.target import Target
+from dubito.inference.training import train
 from dubito.methods import Method
 from dubito.predictive import Predictive, scores
+from dubito.tables import checks
 from dubito.tables.encoding import Encoding
 from dubito.tables.posterior import TablePosterior, in_pieces, table_network
 from dubito.tables.reading import Table
-from dubito.tables.recipe import FOLDS, PRIOR, Recipe
+from dubito.tables.recipe import FOLDS, Recipe
 
 #: A posterior that has not seen some rows, and those rows.
 HeldOut = tuple[SampledPosterior, Tensor]
+#: A chain is lost if its fold costs more nats than this for each row or weight.
+_LOST = 5
 
 
 def fit_table(
@@ -33,10 +42,13 @@ def fit_table(
             posterior, held_out = _refit_by_fold(rows, recipe.method, run)
         unseen = scores.pointwise(rows.predictions(held_out))
     remedy = "Try --effort thorough." if recipe.method is None else "Try --method mclmc."
-    check = fit_checks.on_unseen_rows(unseen, remedy)
-    return TablePosterior.around(posterior, encoding, recipe.hidden, [check]), scores.summarise(
-        unseen
-    )
+    found = [
+        checks.skill(unseen, rows.targets),
+        fit_checks.on_unseen_rows(unseen, remedy),
+        *checks.outliers(unseen, rows.lines, table.unit),
+    ]
+    model = TablePosterior.around(posterior, encoding, recipe.hidden, found)
+    return model, scores.summarise(unseen)
 
 
 @dataclass(frozen=True)
@@ -45,6 +57,7 @@ class _Rows:
 
     inputs: Tensor
     targets: Tensor
+    lines: NDArray[np.int64]
     encoding: Encoding
     recipe: Recipe
 
@@ -57,13 +70,13 @@ class _Rows:
         ranked = order[targets[order].argsort(stable=True)]
         dealt = [ranked[hand::FOLDS] for hand in range(FOLDS)]
         order = torch.cat([hand[torch.randperm(len(hand), generator=generator)] for hand in dealt])
-        return cls(inputs[order], targets[order], encoding, recipe)
+        return cls(inputs[order], targets[order], table.lines[order.numpy()], encoding, recipe)
 
     def folds(self) -> tuple[Tensor, ...]:
         return torch.arange(len(self.targets)).tensor_split(FOLDS)
 
     def problem(
-        self, run: Run, models: int, train: Tensor | slice, stop: Tensor | None = None
+        self, run: Run, models: int, rows: Tensor | slice, stop: Tensor | None = None
     ) -> Problem:
         outcome = self.encoding.outcome
         targets = outcome.for_network(self.targets)
@@ -72,9 +85,9 @@ class _Rows:
                 table_network(self.encoding, self.recipe.hidden, s)
                 for s in run.seeds("start", models)
             ],
-            (self.inputs[train], targets[train]),
+            (self.inputs[rows], targets[rows]),
             outcome.likelihood,
-            prior=PRIOR,
+            prior=self.recipe.prior,
             validation=None if stop is None else (self.inputs[stop], targets[stop]),
         )
 
@@ -90,21 +103,41 @@ def _sample(rows: _Rows, run: Run) -> tuple[SampledPosterior, list[HeldOut]]:
     # Folds are stretches of rows, which lets the kernel skip whole tiles.
     weights = torch.stack([torch.ones(problem.rows).index_fill(0, fold, 0) for fold in folds])
     weights = weights.repeat_interleave(recipe.chains // FOLDS, 0)
-    first = recipe.on_folds._fit(
-        replace(problem, row_weights=weights), run.child("held out", label="1 of 2")
-    )
+    folded = replace(problem, row_weights=weights)
+    first = recipe.on_folds._fit(folded, run.child("held out", label="1 of 2"))
     length, per_fold = len(first.draws) // recipe.chains, len(first.draws) // FOLDS
     held_out = [
         (replace(first, draws=first.draws[index * per_fold : (index + 1) * per_fold]), fold)
         for index, fold in enumerate(folds)
     ]
-    ends = replace(problem, starts=first.draws[length - 1 :: length])
-    return recipe.on_all_rows._fit(ends, run.child("all rows", label="2 of 2")), held_out
+    ends = first.draws[length - 1 :: length]
+    second = run.child("all rows", label="2 of 2")
+    starts = _retrained_if_lost(ends, folded, recipe, second)
+    return recipe.on_all_rows._fit(replace(problem, starts=starts), second), held_out
+
+
+def _retrained_if_lost(ends: Draws, folded: Problem, recipe: Recipe, run: Run) -> Draws:
+    """Train afresh, on all rows, any chain that its fold took wholly by surprise.
+
+    A chain that predicts almost no noise where a new row is far off stands on a cliff, and the
+    sampler's steps there are too short ever to bring it down.
+    """
+    problem = replace(folded, row_weights=None)
+    prior = FlatPrior.over(problem.network.layout, recipe.prior)
+    on_all, on_fold = (Target(p, prior, threads=run.threads) for p in (problem, folded))
+    position = on_all.position(ends)
+    kept = on_all(position)[0] > on_fold(position)[0] - _LOST * max(problem.rows, on_all.size)
+    if kept.all():
+        return ends
+    warm = recipe.on_folds
+    fresh, _ = train(
+        on_all, problem.starts, run, epochs=warm.epochs, learning_rate=warm.learning_rate
+    )
+    return ends.where(kept, fresh)
 
 
 def _refit_by_fold(rows: _Rows, method: Method, run: Run) -> tuple[SampledPosterior, list[HeldOut]]:
     """Cross-validation, then one more fit. Each fit keeps an eighth of its rows to stop on."""
-
     folds = rows.folds()
 
     def fitted(usable: Tensor, index: int) -> SampledPosterior:

@@ -88,7 +88,8 @@ class ClassOutcome:
         return Categorical()
 
     def present(self, table: Table) -> np.ndarray:
-        return (cells.labels(table.column(self.name)) != "").to_numpy()
+        numeric = pl.Series(self.classes).cast(pl.Float64, strict=False).is_not_null().all()
+        return (cells.labels(table.column(self.name), numeric=numeric) != "").to_numpy()
 
     def targets(self, table: Table) -> Tensor:
         keys = cells.labels(pl.Series(self.classes)).to_list()
@@ -137,7 +138,9 @@ def learn_outcome(table: Table, name: str, task: Task | None) -> tuple[Outcome, 
 
 def _learn_classes(table: Table, name: str) -> ClassOutcome:
     column = table.column(name)
-    keys = cells.labels(column)
+    keys = cells.labels(column, numeric=True)
+    if keys.filter(keys != "").cast(pl.Float64, strict=False).is_null().any():
+        keys = cells.labels(column)
     present = keys != ""
     first = keys.is_first_distinct() & present
     spellings = dict(zip(keys.filter(first), column.filter(first).str.strip_chars(), strict=True))
@@ -157,5 +160,5 @@ def _learn_classes(table: Table, name: str) -> ClassOutcome:
 
 def _require_variety(table: Table, name: str, distinct: int) -> None:
     if distinct < 2:
-        state = "has the same value in every row" if distinct else "is empty"
+        state = "has the same value in every row (letter case aside)" if distinct else "is empty"
         raise InputError(f"{table.name}: {quoted(name)} {state}, so there is nothing to learn.")

@@ -22,7 +22,6 @@ from numpy.typing import NDArray
 from dubito.errors import InputError, summarise
 
 _SEPARATORS = ",;\t|"
-_END = "\0"
 _OTHER_FORMATS = {
     b"PK\x03\x04": "an Excel or zip",
     b"\xd0\xcf\x11\xe0": "an Excel",
@@ -129,20 +128,30 @@ def _decoded(path: Path) -> str:
 def _records(
     text: str, separator: str, name: str, partial: bool = False
 ) -> Iterator[tuple[int, list[str]]]:
-    """Each row that is not blank, with the line on which it starts."""
-    # A quote that is left open swallows the rest of the file, and with it this last line.
-    lines = itertools.chain(io.StringIO(text, newline=""), [_END])
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    line = 1
+    """Each row from the first with content to the last, and the line on which it starts."""
+    raw: list[str] = []
+
+    def lines() -> Iterator[str]:
+        for one in io.StringIO(text, newline=""):
+            raw.append(one)
+            yield one
+
+    line, width = 1, 0
+    blanks: list[tuple[int, list[str]]] = []
     try:
-        for row in reader:
-            if row and row[-1].endswith(_END):
-                if row != [_END] and not partial:
-                    raise csv.Error("the file ends inside this row")
-                return
+        for row in csv.reader(lines(), delimiter=separator, skipinitialspace=True):
+            if not partial and (len(raw) > 1 or (row and row[-1].endswith(("\n", "\r")))):
+                # A stray quote swallows the lines after it, which only a strict reading notices.
+                list(csv.reader(raw, delimiter=separator, skipinitialspace=True, strict=True))
             if any(map(str.strip, row)):
+                width = width or len(row)
+                yield from blanks
                 yield line, row
-            line = reader.line_num + 1
+                blanks.clear()
+            elif width == 1 or 1 < width <= len(row):  # All its cells are missing.
+                blanks.append((line, row or [""]))
+            line += len(raw)
+            raw.clear()
     except csv.Error as error:
         raise InputError(f"{name}, line {line}: {error}. Is a quote left open?") from None
 

@@ -7,7 +7,6 @@ from dubito.methods import MAP, MCLMC, Ensemble, Method
 from dubito.priors import Normal
 from dubito.tables.encoding import Encoding
 
-PRIOR = Normal(precision=1.0)
 FOLDS = 4
 
 #: For each effort: its share of the steps, and their energy variance. That is far above MCLMC's
@@ -28,6 +27,7 @@ class Recipe:
     """
 
     hidden: tuple[int, ...]
+    prior: dict[str, Normal]
     method: Method | None
     chains: int
     steps: int
@@ -45,6 +45,11 @@ class Recipe:
         trained = MAP(learning_rate=_LEARNING_RATE)
         return cls(
             hidden=hidden,
+            # However many columns there are, a unit's input varies as much as with 16.
+            prior={
+                "0.weight": Normal(precision=max(1, len(encoding.features) / 16)),
+                "*": Normal(),
+            },
             method={"mclmc": None, "map": trained, "ensemble": Ensemble(trained)}[method],
             # On few rows, one chain alone is overconfident about its fold; two are not.
             chains=2 * FOLDS if rows < 5000 else FOLDS,
