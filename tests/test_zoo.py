@@ -90,6 +90,12 @@ def test_each_member_has_its_own_batchnorm_statistics():
         assert_close(model[1].running_mean, model[0](x + 2).mean(0), rtol=0, atol=0.01)
 
 
+def test_a_frozen_batchnorm_keeps_its_statistics():
+    model = nn.Sequential(nn.BatchNorm1d(3).requires_grad_(False), nn.Dropout(), mlp(3, 1))
+    posterior = db.fit(model, wave(64), likelihood="gaussian", method=db.MAP(epochs=3))
+    assert posterior.sample(1)[0]["0.running_mean"].tolist() == [0, 0, 0]
+
+
 class Causal(nn.Module):
     def __init__(self, shift, factor=1):
         super().__init__()

@@ -19,4 +19,4 @@ def evaluate(posterior: Posterior, data: Any) -> dict[str, float]:
         raise InputError(
             f"evaluate was given a {type(posterior).__name__}. It needs what fit or load returns."
         )
-    return scores.summarise(scores.pointwise(posterior._predictions(data)))
+    return scores.summarise(posterior._pointwise(data))

@@ -17,8 +17,7 @@ from dubito.inference.problem import Problem
 from dubito.likelihoods import Likelihood
 from dubito.methods.mclmc import MCLMC
 from dubito.methods.method import Method, as_method
-from dubito.network.modules import Output, device_of
-from dubito.predictive import scores
+from dubito.network.modules import Output, placement_of
 
 _DEFAULT_METHOD = MCLMC()
 
@@ -67,7 +66,7 @@ def fit(
     '3 ± 0.7'
     """
     method, run = as_method(method), Run.start(seed, n_jobs, progress)
-    with torch.inference_mode(False), seeded(run.seed, device_of(model)):
+    with torch.inference_mode(False), seeded(run.seed, placement_of(model).device):
         problem = Problem.pose(
             model,
             data,
@@ -77,10 +76,15 @@ def fit(
             batch_size=batch_size,
             output=output,
         )
+        fit_checks.require_summaries(problem)
         posterior = method._fit(problem, run)
-        checks = [*posterior.checks, *fit_checks.on_training_rows(problem, posterior)]
+        checks = [
+            *problem.checks,
+            *posterior.checks,
+            *fit_checks.on_training_rows(problem, posterior),
+        ]
         if problem.validation is not None:
-            unseen = scores.pointwise(posterior._predictions(problem.validation))
+            unseen = posterior._pointwise(problem.validation)
             checks.append(fit_checks.on_unseen_rows(unseen, "Try db.MCLMC() with more chains."))
     for check in checks:
         if check.verdict != "ok":

@@ -61,6 +61,12 @@ class Likelihood(Settings, ABC):
     def check_targets(self, outputs: Tensor, targets: Tensor, rows_before: int = 0) -> None:
         """Raise `InputError` for a value that this likelihood cannot have produced."""
         require_finite(targets, "the targets", rows_before)
+        law = self.distribution_given(outputs, outputs.new_zeros(1, 1))
+        # A support that depends on the outputs can be held only against their own rows.
+        bounds = [value for value in vars(law.support).values() if isinstance(value, Tensor)]
+        if law.support is not None and not bounds and not law.event_shape:
+            valid = law.support.check(targets.double()) | ~self.observed(targets)
+            _require(valid, targets, rows_before, f"{type(law).__name__} cannot produce that.")
 
     def align(self, law: Distribution, targets: Tensor) -> Tensor:
         """The targets in the shape of one draw's law. Only axes of length 1 may differ."""
@@ -105,9 +111,10 @@ class Gaussian(Likelihood):
 
     def __post_init__(self) -> None:
         given: Any = self.noise_sd
+        self._flag("shared_noise")
         if np.ndim(given) > 0:
             levels = tuple(real_number("Gaussian's noise_sd", sd, above=0) for sd in given)
-            object.__setattr__(self, "noise_sd", levels)
+            object.__setattr__(self, "noise_sd", levels or real_number("noise_sd", given))
         else:
             self._real("noise_sd", above=0)
 
@@ -244,6 +251,7 @@ class Categorical(Likelihood):
 
     def __post_init__(self) -> None:
         self._whole("class_dim", at_least=-8)
+        self._flag("shift_labels")
 
     def distribution(self, outputs: Tensor) -> Distribution:
         return distributions.Categorical(logits=self._classes_last(outputs), validate_args=False)
@@ -271,6 +279,8 @@ class Categorical(Likelihood):
     def align(self, law: Distribution, targets: Tensor) -> Tensor:
         aligned = super().align(law, targets).long()
         if self.shift_labels:
+            if aligned.ndim < 2:
+                raise InputError("shift_labels needs a sequence of labels in each row.")
             return torch.nn.functional.pad(aligned[..., 1:], (0, 1), value=IGNORED_LABEL)
         return aligned
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from dubito import likelihoods, methods, priors
 from dubito.base import storage
+from dubito.base.files import as_path
 from dubito.base.settings import Custom, rebuild
 from dubito.checks import Check
 from dubito.errors import InputError
@@ -19,7 +20,7 @@ from dubito.inference.posterior import Posterior, SampledPosterior
 from dubito.likelihoods import Likelihood
 from dubito.network import Network
 from dubito.network.architecture import Architecture
-from dubito.network.layout import tensors_of
+from dubito.network.layout import Layout, tensors_of
 from dubito.network.modules import Output, private_copy
 
 
@@ -40,7 +41,7 @@ def load(
         likelihood, prior, output: Where these were the user's own code, the file has only
             their names, so pass them again. Predicting needs no prior.
     """
-    path = Path(path)
+    path = as_path(path)
     header, tensors = storage.read(path)
     try:
         if "table" not in header:
@@ -72,14 +73,18 @@ def _sampled(
         raise KeyError(header["kind"])
     draws = Draws.from_tensors(storage.under("draws/", tensors))
     output = _or_given("output", rebuild(header["output"], {}), output)
-    network = Network(_filled(model, header, storage.under("fixed/", tensors), draws), output)
+    module = _filled(model, header, tensors, draws)
+    network = Network(module, output, by_rows=header["by_rows"])
+    likelihood = _or_given(
+        "likelihood", rebuild(header["likelihood"], _classes(likelihoods)), likelihood
+    )
+    if isinstance(likelihood, likelihoods.Categorical):
+        likelihood = replace(likelihood, **header["resolved"])
     stored_prior = rebuild(header["prior"], _classes(priors))
     device, dtype = network.placement.device, network.layout.dtype
     return SampledPosterior(
         method=rebuild(header["method"], _classes(methods)),
-        likelihood=_or_given(
-            "likelihood", rebuild(header["likelihood"], _classes(likelihoods)), likelihood
-        ),
+        likelihood=likelihoods.as_likelihood(likelihood),
         prior=stored_prior if prior is None else prior,
         engine=header["engine"],
         checks=tuple(
@@ -97,7 +102,7 @@ def _sampled(
 
 @torch.no_grad()
 def _filled(
-    model: nn.Module, header: Mapping[str, Any], fixed: Mapping[str, Tensor], draws: Draws
+    model: nn.Module, header: Mapping[str, Any], saved: Mapping[str, Tensor], draws: Draws
 ) -> nn.Module:
     """A copy of the model that holds the first draw, and nothing of its own."""
     with torch.inference_mode(False):
@@ -107,16 +112,20 @@ def _filled(
     tensors = tensors_of(module)
     sizes = [tensors[name].numel() for name in header["trainable"]]
     trainable = dict(zip(header["trainable"], draws.weights[0].split(sizes), strict=True))
-    stored = dict(fixed) | draws.buffers_of(0) | trainable
+    stored = storage.under("fixed/", saved) | draws.buffers_of(0) | trainable
     for name, tensor in tensors.items():
         tensor.requires_grad_(name in trainable).copy_(stored[name].view_as(tensor))
+    for name, (_, row) in Layout(module).padding_rows.items():
+        row.copy_(saved[f"padding/{name}"])
     return module
 
 
 def _or_given(name: str, stored: Any, given: Any) -> Any:
     if not isinstance(stored, Custom):
+        if given is not None and given != stored and type(given) is not type(stored):
+            raise InputError(f"its {name} is {stored!r}, which cannot be replaced.")
         return stored
-    if given is None:
+    if given is None or isinstance(given, str):
         raise InputError(f"its {name} is your own {stored.name}. Pass it again, as {name}=...")
     return given
 

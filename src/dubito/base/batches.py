@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,10 +13,11 @@ from dubito.errors import InputError
 
 
 class Placement(NamedTuple):
-    """Where the model is, and its floating-point type."""
+    """Where the model is, its floating-point type, and whether it treats rows one by one."""
 
     device: torch.device
     dtype: torch.dtype
+    by_rows: bool = True
 
     def put(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, self.dtype if tensor.is_floating_point() else None)
@@ -28,6 +29,7 @@ class Inputs:
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    by_rows: bool = True
 
     @classmethod
     def of(cls, given: Any, placement: Placement) -> "Inputs":
@@ -37,7 +39,7 @@ class Inputs:
             inputs = cls(tuple(given), {})
         else:
             inputs = cls((as_tensor(given, "the inputs"),), {})
-        return inputs._convert(
+        return replace(inputs, by_rows=placement.by_rows)._convert(
             lambda value: (
                 placement.put(as_tensor(value, "the inputs")) if is_array(value) else value
             )
@@ -45,11 +47,18 @@ class Inputs:
 
     @property
     def values(self) -> list[Any]:
-        return [*self.args, *self.kwargs.values()]
+        """The arguments, and what any containers among them hold."""
+        found: list[Any] = []
+        self._convert(found.append)
+        return found
 
     @property
     def tensors(self) -> list[Tensor]:
         return [value for value in self.values if isinstance(value, Tensor)]
+
+    @property
+    def elements(self) -> int:
+        return sum(tensor.numel() for tensor in self.tensors)
 
     @property
     def rows(self) -> int | None:
@@ -59,7 +68,7 @@ class Inputs:
             for value in self.values
             if not isinstance(value, bool | int | float | str | None)
         }
-        return lengths.pop() if len(lengths) == 1 else None
+        return lengths.pop() if len(lengths) == 1 and self.by_rows else None
 
     def take(self, rows: slice | Tensor) -> "Inputs":
         if isinstance(rows, slice) and rows == slice(None):
@@ -77,8 +86,15 @@ class Inputs:
                 require_finite(tensor, "the inputs", rows_before)
 
     def _convert(self, convert: Callable[[Any], Any]) -> "Inputs":
-        kwargs = {key: convert(value) for key, value in self.kwargs.items()}
-        return Inputs(tuple(map(convert, self.args)), kwargs)
+        def inside(value: Any) -> Any:
+            if type(value) is dict:
+                return {key: inside(item) for key, item in value.items()}
+            # Lists of numbers or of text are opaque, and so are never cut into rows.
+            if type(value) in (list, tuple) and any(is_array(v) or type(v) is dict for v in value):
+                return type(value)(map(inside, value))
+            return convert(value)
+
+        return Inputs(tuple(map(inside, self.args)), inside(self.kwargs), self.by_rows)
 
 
 class Batch(NamedTuple):
@@ -128,19 +144,15 @@ def join(batches: Sequence[Batch]) -> list[Batch]:
     """The same rows in the same order, with neighbouring batches of one form made into one."""
     runs: list[list[Batch]] = []
     for batch in batches:
-        if (
-            runs
-            and batch.divisible
-            and runs[-1][0].divisible
-            and _form(batch) == _form(runs[-1][0])
-        ):
+        if runs and batch.divisible and runs[-1][0].divisible and form(batch) == form(runs[-1][0]):
             runs[-1].append(batch)
         else:
             runs.append([batch])
     return [run[0] if len(run) == 1 else _concatenate(run) for run in runs]
 
 
-def _form(batch: Batch) -> list[Any]:
+def form(batch: Batch) -> list[Any]:
+    """What two batches share if they differ only in their rows."""
     values = [*batch.inputs.values, batch.targets]
     return [
         *batch.inputs.kwargs,
@@ -149,13 +161,13 @@ def _form(batch: Batch) -> list[Any]:
 
 
 def _concatenate(batches: Sequence[Batch]) -> Batch:
-    first = batches[0].inputs
-    values = [
-        torch.cat(parts) if isinstance(parts[0], Tensor) else parts[0]
-        for parts in zip(*(batch.inputs.values for batch in batches), strict=True)
-    ]
-    kwargs = dict(zip(first.kwargs, values[len(first.args) :], strict=True))
-    inputs = Inputs(tuple(values[: len(first.args)]), kwargs)
+    values = iter(
+        [
+            torch.cat(parts) if isinstance(parts[0], Tensor) else parts[0]
+            for parts in zip(*(batch.inputs.values for batch in batches), strict=True)
+        ]
+    )
+    inputs = batches[0].inputs._convert(lambda _: next(values))
     return batches[0]._replace(inputs=inputs, targets=torch.cat([b.targets for b in batches]))
 
 
@@ -175,7 +187,9 @@ def as_tensor(value: Any, what: str) -> Tensor:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)  # Read-only arrays: we never write.
-            return torch.as_tensor(np.asarray(value, order="C"))
+            array = np.asarray(value, order="C")
+            # A frame whose columns differ in type gives objects.
+            return torch.as_tensor(array.astype(float) if array.dtype == object else array)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(
             f"{what} are a {type(value).__name__} that does not hold only numbers. "

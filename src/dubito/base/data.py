@@ -5,13 +5,17 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler, TensorDataset
 
 from dubito.base.batches import Batch, Inputs, Placement, is_array, is_nested_numbers, join
 from dubito.base.settings import whole_number
 from dubito.errors import InputError
 
 DEFAULT_BATCH_SIZE = 128
+_LOADER_SETTINGS = (
+    "dataset", "batch_size", "num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn",
+    "multiprocessing_context", "prefetch_factor",
+)  # fmt: skip
 
 
 class Data:
@@ -44,8 +48,14 @@ class Data:
     def __iter__(self) -> Iterator[Batch]:
         return self.batches()
 
+    def first(self, *, uncut: bool = False) -> Batch:
+        batch = self._parts[0] if uncut and self._parts else next(iter(self), None)
+        if batch is None or not batch.rows:
+            raise InputError(f"{self.name} is empty.")
+        return batch
+
     def batches(self, *, shuffle: bool = False) -> Iterator[Batch]:
-        """One pass. The user's own batches are never recut or reordered."""
+        """One pass. The user's own batches are never recut."""
         if self._parts is None:
             for given in _loader(self._source, self._size, shuffle):
                 if (batch := Batch.of(given, self._placement)).rows:
@@ -94,9 +104,19 @@ def input_batches(source: Any, placement: Placement) -> Iterator[Inputs]:
 
 
 def _loader(source: Any, batch_size: int, shuffle: bool) -> Iterable[Any]:
-    if not isinstance(source, Dataset):
+    if isinstance(source, Dataset):
+        return DataLoader(source, batch_size, shuffle and not isinstance(source, IterableDataset))
+    if type(source) is not DataLoader or source.batch_size is None:
         return source
-    return DataLoader(source, batch_size, shuffle and not isinstance(source, IterableDataset))
+    sampler = source.sampler
+    shuffles = type(sampler) is RandomSampler and not sampler.replacement
+    shuffles = shuffles and len(source.dataset) == len(sampler)  # type: ignore[arg-type]
+    if not (source.drop_last or shuffles):
+        return source
+    # No row is dropped. Only training shuffles, and by our seed rather than the loader's own.
+    order = {"shuffle": shuffle} if shuffles else {"sampler": sampler}
+    settings = {name: getattr(source, name) for name in _LOADER_SETTINGS}
+    return DataLoader(**settings, **{} if isinstance(source.dataset, IterableDataset) else order)
 
 
 def _has_rows(source: Any) -> bool:

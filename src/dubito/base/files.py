@@ -11,6 +11,12 @@ from typing import BinaryIO
 from dubito.errors import InputError
 
 
+def as_path(given: object) -> Path:
+    if not isinstance(given, str | os.PathLike):
+        raise InputError(f"the path is a {type(given).__name__}. Give a file's name.")
+    return Path(given)
+
+
 def require_writable(path: Path) -> None:
     """Find out now, and not after the work, that the result could not be kept."""
     folder = path.resolve().parent

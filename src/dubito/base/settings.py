@@ -45,6 +45,11 @@ class Settings:
             value = real_number(self._label(name), getattr(self, name), above=above, below=below)
             object.__setattr__(self, name, value)
 
+    def _flag(self, *names: str) -> None:
+        for name in self._given(names):
+            if not isinstance(value := getattr(self, name), bool):
+                raise InputError(f"{self._label(name)} is {value!r}. It must be True or False.")
+
     def _label(self, name: str) -> str:
         return f"{type(self).__name__}'s {name}"
 

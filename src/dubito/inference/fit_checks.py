@@ -48,10 +48,20 @@ def on_unseen_rows(values: Pointwise, remedy: str) -> Check:
     )
 
 
+def require_summaries(problem: Problem) -> None:
+    """Find out now if a likelihood of the user's own lacks what the checks will ask of it."""
+    start, batch = problem.starts[:1], problem.sample[0]
+    batch = batch.take(slice(2)) if batch.divisible else batch
+    outputs = problem.network.outputs(start.weights, start.buffers, batch.inputs)
+    predictive = Predictive(outputs, problem.likelihood, start.log_noise)
+    if not predictive.is_classes:
+        _ = predictive.variance if problem.validation is None else predictive.quantile(0.4)
+
+
 def on_training_rows(problem: Problem, posterior: SampledPosterior) -> list[Check]:
     """Does it do clearly worse than ignoring the inputs, even on the rows that it has seen?"""
     draws = posterior.draws[:: math.ceil(len(posterior.draws) / _DRAWS)]
-    ours = constant = 0.0
+    ours = constant = size = 0.0
     for batch in problem.sample:
         outputs = problem.network.checked_outputs(draws.weights, draws.buffers, batch.inputs)
         predictive = Predictive(outputs, problem.likelihood, draws.log_noise)
@@ -62,8 +72,10 @@ def on_training_rows(problem: Problem, posterior: SampledPosterior) -> list[Chec
             ours -= predictive.log_prob(batch.targets).sum().item()
             constant -= (counts * (counts / len(labels)).log()).sum().item()
         else:
-            ours += (predictive.mean.double() - targets).square().sum().item()
-            constant += (targets - targets.double().mean(0)).square().sum().item()
+            targets = targets.double()
+            ours += (predictive.mean - targets).square().sum().item()
+            constant += (targets - targets.mean(0)).square().sum().item()
+            size = max(size, targets.square().mean().sqrt().item())
     if problem.rows < 20 * len(problem.sample) or constant <= 0:
         return []  # The constant is fitted to each batch, which flatters it on a few rows.
     ratio = min(ours / constant, 1e30)
@@ -74,6 +86,7 @@ def on_training_rows(problem: Problem, posterior: SampledPosterior) -> list[Chec
             f"The error on training rows is {ratio:.2g} times that of a constant prediction.",
             "The model has not learned the data. Standardise the inputs and numeric targets, "
             "widen the prior, or train for more epochs.",
-            warn=ratio > 1.25,
+            # The default prior explains large targets as noise, and ends near a constant.
+            warn=ratio > (0.5 if problem.prior is None and size > 20 else 1.25),
         )
     ]

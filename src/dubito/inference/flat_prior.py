@@ -19,6 +19,11 @@ DEFAULT_PRIOR = Normal(precision=1.0)
 
 def completed(prior: PriorChoice, layout: Layout) -> PriorChoice:
     """Check a user's choice, and give the default to parameters that no pattern matches."""
+    for one in prior.values() if isinstance(prior, Mapping) else [prior]:
+        if isinstance(one, Prior):
+            inside = FlatPrior(((2, one),)).constrain(torch.zeros(1, 2))[0]
+            if one.log_prob(inside).shape != inside.shape:
+                raise InputError(f"{type(one).__name__}.log_prob must give one value per weight.")
     if isinstance(prior, Prior):
         return prior
     if not isinstance(prior, Mapping) or not all(

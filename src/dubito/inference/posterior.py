@@ -4,7 +4,6 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor
 from dubito.base import storage
 from dubito.base.batches import Inputs
 from dubito.base.data import Data, input_batches
+from dubito.base.files import as_path
 from dubito.base.run import seeded
 from dubito.base.settings import describe, whole_number
 from dubito.checks import Check
@@ -23,6 +23,9 @@ from dubito.likelihoods import Likelihood
 from dubito.network import Network
 from dubito.network.architecture import Architecture
 from dubito.predictive import Predictive
+from dubito.predictive.scores import Pointwise, pointwise
+
+_RESOLVED = ("class_dim", "shift_labels")
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -57,7 +60,7 @@ class Posterior(ABC):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file, which replaces an existing one only when it is complete."""
-        storage.write(Path(path), *self._stored())
+        storage.write(as_path(path), *self._stored())
 
     def __repr__(self) -> str:
         lines = [f"Posterior by {self.method!r}", f"likelihood: {self.likelihood!r}"]
@@ -65,8 +68,8 @@ class Posterior(ABC):
         return "\n".join(lines)
 
     @abstractmethod
-    def _predictions(self, data: Any) -> Iterator[tuple[Predictive, Tensor]]:
-        """For scoring: each batch's predictive, with its targets."""
+    def _pointwise(self, data: Any) -> Pointwise:
+        """What scores and checks need of each target element."""
 
     @abstractmethod
     def _stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -116,23 +119,31 @@ class SampledPosterior(Posterior):
     def _outputs(self, inputs: Inputs) -> Tensor:
         return self.network.checked_outputs(self.draws.weights, self.draws.buffers, inputs)
 
-    def _predictions(self, data: Any) -> Iterator[tuple[Predictive, Tensor]]:
+    def _pointwise(self, data: Any) -> Pointwise:
         data = data if isinstance(data, Data) else Data(data, self.network.placement)
-        rows = 0
         with seeded(0, self.network.placement.device):
-            for batch in data:
-                batch.inputs.require_finite(rows)
-                outputs = self._outputs(batch.inputs)
-                self.likelihood.check_targets(outputs, batch.targets, rows)
-                yield Predictive(outputs, self.likelihood, self.draws.log_noise), batch.targets
-                rows += batch.rows
+            return pointwise(self._predictions(data))
+
+    def _predictions(self, data: Data) -> Iterator[tuple[Predictive, Tensor]]:
+        rows = 0
+        for batch in data:
+            batch.inputs.require_finite(rows)
+            outputs = self._outputs(batch.inputs)
+            self.likelihood.check_targets(outputs, batch.targets, rows)
+            yield Predictive(outputs, self.likelihood, self.draws.log_noise), batch.targets
+            rows += batch.rows
 
     def _stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         network = self.network
         header = {
             "kind": "draws",
             **{name: describe(getattr(self, name)) for name in ("method", "likelihood", "prior")},
+            # What the data settled, which a subclass of the user's own would otherwise lose.
+            "resolved": {
+                n: getattr(self.likelihood, n) for n in _RESOLVED if hasattr(self.likelihood, n)
+            },
             "output": describe(network.output),
+            "by_rows": network.placement.by_rows,
             "engine": self.engine,
             "chains": self.chains,
             # A value may be infinite, which JSON has no number for.
@@ -142,4 +153,7 @@ class SampledPosterior(Posterior):
         }
         drawn: Mapping[str, Any] = network.layout.shapes | dict(self.draws.buffers)
         tensors = {f"fixed/{n}": t for n, t in network.tensors.items() if n not in drawn}
+        tensors |= {
+            f"padding/{n}": values for n, (_, values) in network.layout.padding_rows.items()
+        }
         return header, tensors | {f"draws/{n}": t for n, t in self.draws.tensors().items()}

@@ -103,11 +103,11 @@ class Target:
         position = position.detach().requires_grad_()
         values, log_prior = self._values_and_log_prior(position)
         weights, log_noise = self._unpack(values)
-        call = problem.network.training_call if problem.trains_differently else problem.network.call
-        outputs = call(weights[0], buffers, batch.inputs)[None]
-        log_likelihood = problem.likelihood.log_prob(outputs, batch.targets, log_noise).sum()
         scale = self._likelihood_scale * problem.rows / batch.rows
-        return torch.autograd.grad(scale * log_likelihood + log_prior.sum(), position)[0]
+        with problem.network.holding(weights[0], buffers, training=problem.trains_differently):
+            outputs = problem.network.run(batch.inputs)[None]
+            log_likelihood = problem.likelihood.log_prob(outputs, batch.targets, log_noise).sum()
+            return torch.autograd.grad(scale * log_likelihood + log_prior.sum(), position)[0]
 
     def log_prior(self, position: Tensor) -> Tensor:
         return self._values_and_log_prior(position)[1]
@@ -144,15 +144,16 @@ class Target:
             for chains, rows in network.pieces(len(point), batch.inputs):
                 part, piece = point[chains].requires_grad_(), batch.take(rows)
                 buffers = {name: values[chains] for name, values in self._buffers.items()}
-                outputs = network.traced_outputs(
-                    part[:, : network.layout.size], buffers, piece.inputs
-                )
-                terms = likelihood.log_prob(outputs, piece.targets, part[:, network.layout.size :])
-                by_row = terms.reshape(len(part), piece.rows, -1).sum(2, dtype=torch.float64)
-                if self.problem.row_weights is not None:
-                    weights = self.problem.row_weights[chains, start : start + batch.rows][:, rows]
-                    by_row = (by_row * weights).where(weights != 0, 0)
-                total[chains] += by_row.detach().sum(1)
-                slope[chains] += torch.autograd.grad(by_row.sum(), part)[0]
+                weights, log_noise = part.tensor_split([network.layout.size], dim=1)
+                with network.traced(weights, buffers, piece.inputs) as outputs:
+                    terms = likelihood.log_prob(outputs, piece.targets, log_noise)
+                    by_row = terms.reshape(len(part), piece.rows, -1).sum(2, dtype=torch.float64)
+                    if self.problem.row_weights is not None:
+                        counts = self.problem.row_weights[chains, start : start + batch.rows][
+                            :, rows
+                        ]
+                        by_row = (by_row * counts).where(counts != 0, 0)
+                    total[chains] += by_row.detach().sum(1)
+                    slope[chains] += torch.autograd.grad(by_row.sum(), part)[0]
             start += batch.rows
         return total, slope

@@ -142,7 +142,7 @@ class _Trainer:
 
 def _endless(problem: Problem) -> Iterator[Batch]:
     # BatchNorm cannot train on one row, which is what a loader's last batch may hold.
-    least = 2 if problem.starts.buffers and problem.rows > problem.batches else 1
+    least = 2 if problem.starts.buffers and problem.sample[0].divisible else 1
     while True:
         empty = True
         for batch in problem.data.batches(shuffle=True):
@@ -150,4 +150,6 @@ def _endless(problem: Problem) -> Iterator[Batch]:
                 empty = False
                 yield batch
         if empty:
-            raise InputError("the data ran out after a few passes. Give a list or a DataLoader.")
+            raise InputError(
+                "there is no batch to train on. Batches need two rows or more for BatchNorm."
+            )

@@ -30,6 +30,7 @@ class Ensemble(Method):
 
     def __post_init__(self) -> None:
         as_method(self.method)
+        self._flag("redraw")
         self._whole("members", at_least=1)
 
     def _fit(self, problem: Problem, run: Run) -> SampledPosterior:

@@ -62,6 +62,7 @@ class MCLMC(Method):
 
     def __post_init__(self) -> None:
         self._whole("chains", "draws", "thin", at_least=1)
+        self._flag("redraw")
         self._whole("warmup", "epochs", at_least=0)
         self._real("learning_rate", "energy_variance", "temperature", above=0)
         self._real("step_size", "decoherence_length", above=0)

@@ -1,7 +1,9 @@
 """Where each trainable parameter lies in the flat vector of weights."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,10 +25,25 @@ class Layout:
 
         first = {id(tensor): name for name, tensor in tensors_of(module).items()}
         #: Every name of every parameter and buffer, with the first name of that tensor.
-        self.first_names = {name: first[id(t)] for name, t in _named(module, shared_modules=True)}
-        # A shared submodule is set through one of its names only: functional_call would
-        # otherwise "restore" the value that it had itself put there.
-        self._slots = {name: first[id(t)] for name, t in _named(module, shared_modules=False)}
+        self.first_names: dict[str, str] = {}
+        self._slots: dict[str, list[tuple[Any, str]]] = {name: [] for name in first.values()}
+        for prefix, part in module.named_modules(remove_duplicate=False):
+            for store in (part._parameters, part._buffers):
+                for key, tensor in store.items():
+                    if tensor is not None:
+                        self.first_names[f"{prefix}.{key}".lstrip(".")] = first[id(tensor)]
+                        self._slots[first[id(tensor)]].append((store, key))
+
+        #: An embedding's padding row gets no gradient, so it must not move with the others.
+        self.padding_rows: dict[str, tuple[int, Tensor]] = {}
+        for part in module.modules():
+            if isinstance(part, nn.Embedding | nn.EmbeddingBag) and part.padding_idx is not None:
+                name = first.get(id(part.weight), "")
+                if name in trainable and len(self._slots[name]) == 1:
+                    self.padding_rows[name] = (
+                        part.padding_idx,
+                        part.weight[part.padding_idx].detach(),
+                    )
 
     def flatten(self, tensors: Mapping[str, Tensor]) -> Tensor:
         return torch.cat(
@@ -35,7 +52,10 @@ class Layout:
 
     def unflatten(self, weights: Tensor) -> dict[str, Tensor]:
         parts = zip(self.shapes.items(), weights.split(self._sizes), strict=True)
-        return {name: part.view(shape).to(self._dtypes[name]) for (name, shape), part in parts}
+        tensors = {name: part.view(shape).to(self._dtypes[name]) for (name, shape), part in parts}
+        for name, (row, values) in self.padding_rows.items():
+            tensors[name] = torch.cat([tensors[name][:row], values[None], tensors[name][row + 1 :]])
+        return tensors
 
     def reordered(self, weights: Tensor, order: Sequence[str]) -> Tensor:
         """Draws `(S, D)` from a module that declared the same parameters in this other order."""
@@ -44,16 +64,24 @@ class Layout:
         parts = weights.split([self.shapes[name].numel() for name in order], dim=1)
         return torch.cat([parts[order.index(name)] for name in self.shapes], dim=1)
 
-    def in_every_slot(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return {slot: tensors[name] for slot, name in self._slots.items() if name in tensors}
+    @contextlib.contextmanager
+    def swapped(self, tensors: Mapping[str, Tensor]) -> Iterator[None]:
+        """The module with these tensors under all their names.
+
+        This is what torch.func.functional_call does, but that cannot span a backward pass.
+        """
+        slots = [
+            (store, key, store[key], name) for name in tensors for store, key in self._slots[name]
+        ]
+        try:
+            for store, key, _, name in slots:
+                store[key] = tensors[name]
+            yield
+        finally:
+            for store, key, own, _ in slots:
+                store[key] = own
 
 
 def tensors_of(module: nn.Module) -> dict[str, Tensor]:
     """All parameters and buffers, each under its first name."""
     return dict(module.named_parameters()) | dict(module.named_buffers())
-
-
-def _named(module: nn.Module, *, shared_modules: bool) -> Iterator[tuple[str, Tensor]]:
-    for prefix, part in module.named_modules(remove_duplicate=not shared_modules):
-        yield from part.named_parameters(prefix, recurse=False, remove_duplicate=False)
-        yield from part.named_buffers(prefix, recurse=False, remove_duplicate=False)

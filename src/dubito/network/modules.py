@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dubito.base.batches import Placement
 from dubito.errors import InputError, summarise
 from dubito.network.layout import tensors_of
 
@@ -19,6 +20,7 @@ def private_copy(model: nn.Module) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise InputError(f"the model is a {type(model).__name__}. Give a torch.nn.Module.")
     model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
+    model = model.module if isinstance(model, nn.DataParallel) else model
     if any(nn.parameter.is_lazy(tensor) for tensor in tensors_of(model).values()):
         raise InputError("the model has lazy layers with no weights yet. Call it on a batch first.")
     # deepcopy refuses tensors from an earlier forward pass, as weight_norm and caches leave.
@@ -29,21 +31,30 @@ def private_copy(model: nn.Module) -> nn.Module:
         if isinstance(value, Tensor) and not value.is_leaf
     }
     try:
-        return copy.deepcopy(model, memo).eval()
+        module = copy.deepcopy(model, memo).eval()
     except Exception as error:
         raise InputError(
             f"the model cannot be copied ({summarise(error)}). Dubito works on a copy, so remove "
             "whatever copy.deepcopy(model) stumbles over."
         ) from error
-
-
-def start_training(module: nn.Module) -> None:
-    """Training mode, except that a frozen BatchNorm keeps its statistics."""
-    module.train()
     for part in module.modules():
-        own = list(part.parameters(recurse=False))
-        if own and not any(p.requires_grad for p in own) and any(True for _ in part.buffers(False)):
-            part.training = False
+        if isinstance(part, nn.Embedding | nn.EmbeddingBag):
+            part.sparse = False  # Gradients are taken of one dense vector.
+            if part.max_norm is not None:
+                raise InputError(
+                    "an embedding with max_norm rewrites its own weights. Set it to None."
+                )
+    return module
+
+
+def frozen_statistics(module: nn.Module) -> list[nn.Module]:
+    """Layers such as a frozen BatchNorm, which stay in eval mode so that their buffers do too."""
+    return [
+        part
+        for part in module.modules()
+        if list(part.buffers(recurse=False))
+        and {p.requires_grad for p in part.parameters(recurse=False)} == {False}
+    ]
 
 
 @torch.no_grad()
@@ -95,9 +106,10 @@ def _outline(result: Any) -> str:
     return f"a {type(result).__name__}{size}"
 
 
-def device_of(model: Any) -> torch.device:
+def placement_of(model: Any) -> Placement:
     """Of a model or of the first in a list. What is neither is refused by `private_copy`."""
     if isinstance(model, list | tuple) and model:
         model = model[0]
-    first = next(model.parameters(), None) if isinstance(model, nn.Module) else None
-    return torch.device("cpu") if first is None else first.device
+    parameters = list(model.parameters()) if isinstance(model, nn.Module) else []
+    first = next((p for p in parameters if p.requires_grad), torch.empty(0))
+    return Placement(first.device, first.dtype)

@@ -29,7 +29,7 @@ class Predictive:
     """p(y | x) = mean over draws of p(y | x, θ).
 
     Numbers have the shape of the model's outputs, or of the means where it predicts scales
-    too. Summaries are computed in float64 and returned in the outputs' type.
+    too. Summaries are computed in float64 and returned in the outputs' type, or at least float32.
 
     Attributes:
         outputs: The network's outputs under each draw, `(draws, rows, ...)`.
@@ -45,6 +45,7 @@ class Predictive:
         self, outputs: Tensor, likelihood: str | Likelihood, log_noise: Tensor | None = None
     ) -> None:
         self.outputs = outputs
+        self._dtype = torch.promote_types(outputs.dtype, torch.float32)
         self.likelihood = as_likelihood(likelihood)
         self._log_noise = None if log_noise is None else log_noise.double()
         # A law with the shape and type of the real one, at the cost of a single draw.
@@ -85,7 +86,7 @@ class Predictive:
         ]
         observed = self.likelihood.observed(self.align(targets)).reshape(targets.shape)
         values = (torch.cat(pieces) - math.log(len(self.outputs))).where(observed, 0)
-        return values.to(self.outputs.dtype)
+        return values.to(self._dtype)
 
     def sample(self, count: int, *, seed: int = 0) -> Tensor:
         """Simulated targets, `(count, rows, ...)`. Each sample uses one draw for all rows."""
@@ -93,7 +94,7 @@ class Predictive:
         with seeded(whole_number("seed", seed, at_least=0), self.outputs.device):
             draws = torch.randint(len(self.outputs), (count,))
             samples = self._law(self.outputs[draws], draws).sample()
-        return samples.long() if self.is_classes else samples.to(self.outputs.dtype)
+        return samples.long() if self.is_classes else samples.to(self._dtype)
 
     # For numbers
 
@@ -127,7 +128,7 @@ class Predictive:
     def quantile(self, level: Any) -> Tensor:
         """The mixture's own quantile; a sequence of levels adds a first axis."""
         if np.ndim(level) > 0:
-            return torch.stack([self.quantile(one) for one in level])
+            return torch.stack([self.quantile(one) for one in level] or [self.mean])[: len(level)]
         level = real_number("the quantile's level", level, above=0, below=1)
         return self._of_numbers("quantile", lambda law: numbers.quantile(law, level))
 
@@ -170,9 +171,14 @@ class Predictive:
 
     def map_rows(self, summary: Callable[..., Tensor], *by_row: Tensor) -> Tensor:
         """Join `summary(law, *by_row)` over pieces of the rows, to bound the memory."""
-        pieces = [summary(self._law(outputs), *rest) for outputs, *rest in self._pieces(*by_row)]
+        try:
+            pieces = [summary(self._law(part), *rest) for part, *rest in self._pieces(*by_row)]
+        except NotImplementedError:
+            raise _lacking(self._outline) from None
         result = torch.cat(pieces)
-        return result.to(self.outputs.dtype) if result.is_floating_point() else result
+        if result.isnan().any():
+            raise _lacking(self._outline)
+        return result.to(self._dtype) if result.is_floating_point() else result
 
     def _pieces(self, *by_row: Tensor) -> list[tuple[Tensor, ...]]:
         rows = max(1, _PIECE // max(1, self.outputs[:, :1].numel()))
@@ -207,3 +213,10 @@ class Predictive:
             raise WrongKindError(
                 f"{name} is for classes, and these are numbers. Use mean, std or interval."
             )
+
+
+def _lacking(law: Distribution) -> InputError:
+    return InputError(
+        f"the likelihood's {type(law).__name__} has no finite mean and variance, and Dubito needs "
+        "both. Return a law that has them, or a subclass that defines them."
+    )

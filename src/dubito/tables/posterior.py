@@ -11,6 +11,7 @@ from dubito.base.run import seeded
 from dubito.checks import Check
 from dubito.inference.posterior import Posterior, SampledPosterior
 from dubito.predictive import Predictive
+from dubito.predictive.scores import Pointwise, pointwise
 from dubito.tables.encoding import Encoding
 from dubito.tables.outcomes import ClassOutcome
 from dubito.tables.reading import read_table
@@ -82,10 +83,10 @@ class TablePosterior(Posterior):
     def to(self, device: str | torch.device) -> Self:
         return replace(self, _inner=self._inner.to(device))
 
-    def _predictions(self, data: Any) -> Iterator[tuple[Predictive, Tensor]]:
+    def _pointwise(self, data: Any) -> Pointwise:
         table = self._encoding.labelled(read_table(data))
         inputs, targets = self._encoding.inputs(table)[0], self._encoding.outcome.targets(table)
-        return in_pieces(self._inner, self._encoding, inputs, targets)
+        return pointwise(in_pieces(self._inner, self._encoding, inputs, targets))
 
     def _stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         header, tensors = self._inner._stored()

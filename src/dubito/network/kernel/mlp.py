@@ -35,7 +35,7 @@ class Mlp:
         offsets = {id(parameters[name]): part.start for name, part in layout.slices.items()}
         layers: list[list[int]] = []
         for step in _steps(module):
-            if step._forward_hooks or step._forward_pre_hooks:
+            if step._forward_hooks or step._forward_pre_hooks or "forward" in vars(step):
                 return None
             if type(step) is nn.Linear:
                 fits = not layers or layers[-1][1] == step.weight.shape[1]
@@ -91,7 +91,11 @@ class Mlp:
 
 
 def _is_sequence(module: nn.Module) -> bool:
-    return isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward
+    plain = all(
+        getattr(type(module), name) is getattr(nn.Sequential, name)
+        for name in ("forward", "__call__")
+    )
+    return isinstance(module, nn.Sequential) and plain
 
 
 def _steps(module: nn.Module) -> Iterator[nn.Module]:

@@ -1,0 +1,120 @@
+"""Going through the data before the long work, to find what would go wrong in it."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dubito.base.batches import Batch, Inputs, form, join
+from dubito.base.data import Data
+from dubito.checks import Check, judge
+from dubito.errors import InputError
+from dubito.likelihoods import Categorical, Likelihood
+from dubito.network import Network
+
+#: Checks and first guesses look at about so many rows, input elements and output elements at most.
+_SAMPLE_ROWS, _SAMPLE_INPUTS, _SAMPLE_OUTPUTS = 1024, 2**22, 2**19
+#: The model is tried on so many batches of differing form.
+_FORMS_TRIED = 8
+
+
+class Scan(NamedTuple):
+    rows: int
+    batches: int
+    #: Some of the rows, from all parts of the data.
+    sample: list[Batch]
+
+
+def scan(data: Data, network: Network, likelihood: Likelihood) -> Scan:
+    rows = batches = observed = 0
+    kept: list[Batch] = []
+    forms: list[list[Any]] = []
+    stride = 1
+    for batch in data:
+        try:
+            batch.inputs.require_finite(rows)
+            if len(forms) < _FORMS_TRIED and form(batch) not in forms:
+                forms.append(form(batch) if batch.divisible else [len(forms)])
+                outputs = network.checked_outputs(network.weights[None], {}, batch.inputs)
+                likelihood.align(
+                    likelihood.distribution_given(outputs, outputs.new_zeros(1, 1)), batch.targets
+                )
+            likelihood.check_targets(outputs, batch.targets, rows)
+        except InputError as error:
+            raise InputError(f"in {data.name}, {error}") from error.__cause__
+        observed += int(likelihood.observed(batch.targets).sum())
+        if batches % stride == 0:
+            kept.append(batch)
+            if len(kept) > 1 and _too_many(kept, outputs[0, 0].numel()):
+                kept, stride = kept[::2], 2 * stride
+        rows, batches = rows + batch.rows, batches + 1
+    if not observed:
+        raise InputError(
+            f"{data.name} has only ignored labels."
+            if rows
+            else f"{data.name} is empty. Give a list, a Dataset or a DataLoader with rows in it."
+        )
+    return Scan(rows, batches, join(kept))
+
+
+def _too_many(batches: list[Batch], outputs_per_row: int) -> bool:
+    rows = sum(batch.rows for batch in batches)
+    inputs = sum(batch.inputs.elements for batch in batches)
+    return (
+        rows > _SAMPLE_ROWS or inputs > _SAMPLE_INPUTS or rows * outputs_per_row > _SAMPLE_OUTPUTS
+    )
+
+
+def of_rows(network: Network) -> list[Check]:
+    finding = "The model's answer for a row depends on the other rows, so batches are kept whole."
+    remedy = (
+        "That is right for a graph, or where time is the first axis. Otherwise look for BatchNorm "
+        "without running statistics, or dropout that stays on in eval mode."
+    )
+    return [] if network.placement.by_rows else [judge("rows", 1, finding, remedy, warn=True)]
+
+
+def resolved(
+    network: Network, likelihood: Likelihood, batch: Batch, outputs: Tensor
+) -> tuple[Likelihood, list[Check]]:
+    """Resolve the likelihood, and shift the labels where the model's own loss does."""
+    if not (isinstance(likelihood, Categorical) and likelihood.shift_labels is None):
+        return likelihood.resolve(outputs, batch.targets), []
+    loss = _own_loss(network, batch) if batch.labelled else None
+    if loss is None:
+        return likelihood.resolve(outputs, batch.targets), []
+    # Models that compute their own loss keep the classes last wherever the shapes allow it.
+    if likelihood.class_dim is None and outputs.shape[1:-1] == batch.targets.shape:
+        likelihood = replace(likelihood, class_dim=-1)
+    likelihood = likelihood.resolve(outputs, batch.targets)
+    likelihood.check_targets(outputs, batch.targets)
+    misses = {}
+    for shift in (False, True)[: batch.targets.ndim]:
+        option = replace(likelihood, shift_labels=shift)
+        count = option.observed(option.align(option.distribution(outputs), batch.targets)).sum()
+        ours = -option.log_prob(outputs.double(), batch.targets).sum() / count.clamp_min(1)
+        misses[option] = abs(ours.item() - loss)
+    closest = min(misses, key=misses.__getitem__)
+    if misses[closest] <= max(1e-3, 4 * torch.finfo(outputs.dtype).eps) * max(1, loss):
+        return closest, []
+    finding = (
+        f"The model's own loss on the first batch, {loss:.4g}, is not the cross-entropy of its "
+        "logits, with or without shifting the labels. Dubito uses the unshifted cross-entropy."
+    )
+    remedy = "likelihood=db.likelihoods.Categorical(shift_labels=...) settles it."
+    return likelihood, [judge("loss", misses[closest], finding, remedy, warn=True)]
+
+
+@torch.no_grad()
+def _own_loss(network: Network, batch: Batch) -> float | None:
+    inputs = Inputs(batch.inputs.args, batch.inputs.kwargs | {"labels": batch.targets})
+    try:
+        result = network.raw_call(inputs)
+    except (TypeError, ValueError, RuntimeError, IndexError):
+        return None  # It takes no labels, or not these; our own checks will say what is wrong.
+    loss = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", None)
+    is_number = isinstance(loss, Tensor) and loss.numel() == 1 and math.isfinite(loss.item())
+    return loss.item() if loss is not None and is_number else None

@@ -1,0 +1,137 @@
+"""What running a module on a few rows shows about it."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from dubito.base.batches import Inputs
+from dubito.errors import InputError, summarise
+from dubito.network import engines
+
+#: Runs the module as it is.
+Call = Callable[[Inputs], Tensor]
+
+
+class Shape(NamedTuple):
+    #: Of the outputs, for two rows or more.
+    ndim: int
+    #: Activations for each element of the inputs.
+    expansion: float
+
+
+def few_rows(inputs: Inputs) -> Inputs:
+    """Three, repeating rows where there are fewer; all, where they cannot be cut."""
+    return inputs.take(torch.arange(3) % inputs.rows) if inputs.rows else inputs
+
+
+@contextlib.contextmanager
+def refusing(inputs: Inputs) -> Iterator[None]:
+    """Turn the model's own errors into one that names the inputs."""
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:
+        given = ", ".join(f"{tensor.dtype} {tuple(tensor.shape)}" for tensor in inputs.tensors)
+        raise InputError(
+            f"the model cannot run on the inputs {given or 'given'} ({summarise(error)}). "
+            "Give it inputs like those that it was built for."
+        ) from error
+
+
+def finite(outputs: Tensor) -> Tensor:
+    """Pass on outputs `(draws, rows, ...)` that hold no NaN or infinity."""
+    # The two extremes tell, without the large temporaries of isfinite.
+    if outputs.numel() and not torch.stack(outputs.aminmax()).isfinite().all():
+        row = (~outputs.isfinite()).transpose(0, 1).nonzero()[0, 0]
+        raise InputError(
+            f"the model returns NaN or infinity for row {row} of a batch (counting from 0). "
+            "Look for extreme inputs there. To rule out a class, use -1e9 and not -inf."
+        )
+    return outputs
+
+
+@torch.no_grad()
+def measure(module: nn.Module, call: Call, inputs: Inputs) -> tuple[Tensor, Shape]:
+    made = [inputs.elements]
+
+    def count(module: nn.Module, args: Any, result: Any) -> None:
+        parts = result if isinstance(result, tuple) else (result,)
+        made.extend(part.numel() for part in parts if isinstance(part, Tensor))
+
+    with contextlib.ExitStack() as hooks, refusing(inputs):
+        for part in module.modules():
+            if not isinstance(part, torch.jit.ScriptModule):
+                hooks.enter_context(part.register_forward_hook(count))
+        outputs = _numbers(call(inputs))
+    return outputs, Shape(outputs.ndim, (sum(made) + outputs.numel()) / max(1, inputs.elements))
+
+
+@torch.no_grad()
+def rows_are_independent(call: Call, inputs: Inputs) -> bool:
+    """False for a graph's nodes, a time axis that comes first, or statistics of the batch."""
+    if not inputs.rows or inputs.rows == 1:
+        return True  # Nothing can be told, and nothing would be cut.
+    rows = torch.arange(4) % inputs.rows
+    try:
+        together, apart = call(inputs.take(rows)), call(inputs.take(rows[2:]))
+    except InputError:
+        raise
+    except Exception:
+        with refusing(inputs):
+            call(inputs)
+        return False
+    return bool(_numbers(together).isnan().any()) or engines.agree(apart, together[2:])
+
+
+@torch.enable_grad()
+def cut_off_from_gradient(module: nn.Module, call: Call, inputs: Inputs) -> list[nn.Parameter]:
+    """Trainable parameters that the model uses under no_grad or detach, so in effect freezes."""
+    trainable = [p for p in module.parameters() if p.requires_grad]
+    with refusing(inputs):
+        outputs = _numbers(call(inputs))
+    if not outputs.requires_grad:
+        raise InputError(
+            "the model's output has no gradient: it is computed under no_grad, or detached."
+        )
+    try:
+        gradients = torch.autograd.grad(outputs.sum(), trainable, allow_unused=True)
+    except RuntimeError as error:
+        raise InputError(f"the model's gradient cannot be taken ({summarise(error)}).") from error
+    cut_off: list[nn.Parameter] = []
+    with torch.no_grad():
+        for parameter, gradient in zip(trainable, gradients, strict=True):
+            if gradient is None:
+                own = parameter.clone()
+                parameter.add_(torch.randn_like(own))
+                cut_off += [] if engines.agree(call(inputs), outputs) else [parameter]
+                parameter.copy_(own)
+    return cut_off
+
+
+@contextlib.contextmanager
+def keeping_out_of(original: nn.Module) -> Iterator[None]:
+    """Refuse a copy that calls the original's layers, before it has changed them."""
+    names = {id(part): name for name, part in original.named_modules() if list(part.state_dict())}
+
+    def guard(part: nn.Module, args: Any) -> None:
+        if id(part) in names:
+            raise InputError(
+                f"a copy of the model still calls the original's layer {names[id(part)]!r}, "
+                "through a lambda or another stored function. Make that function a method or a module."
+            )
+
+    with nn.modules.module.register_module_forward_pre_hook(guard):
+        yield
+
+
+def _numbers(outputs: Tensor) -> Tensor:
+    if outputs.ndim == 0 or not outputs.is_floating_point():
+        raise InputError(
+            f"the model returns {outputs.dtype} of shape {tuple(outputs.shape)}. "
+            "It must return floating-point numbers, such as logits, for each row."
+        )
+    return outputs
