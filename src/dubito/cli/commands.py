@@ -1,5 +1,6 @@
 """The subcommands. Their signatures and docstrings are the help."""
 
+import os
 import sys
 import time
 from json import dumps
@@ -47,7 +48,9 @@ def fit(
 
     whole_number("--seed", seed, at_least=0)
     table = read_table(data)
-    out = out or data.with_name(Path(data.name.removesuffix(".gz")).stem + ".dubito")
+    if out is None:
+        folder = data.parent if data.is_file() and os.access(data.parent, os.W_OK) else Path()
+        out = folder / (Path(data.name.removesuffix(".gz")).stem + ".dubito")
     _require_safe_output(out, data)
     _require_model_or_nothing(out)
     encoding, notices = Encoding.learn(table, target, task, drop)

@@ -121,7 +121,7 @@ def keeping_out_of(original: nn.Module) -> Iterator[None]:
         if id(part) in names:
             raise InputError(
                 f"a copy of the model still calls the original's layer {names[id(part)]!r}, "
-                "through a lambda or another stored function. Make that function a method or a module."
+                "through a lambda or another stored function. Make it a method or a module."
             )
 
     with nn.modules.module.register_module_forward_pre_hook(guard):
