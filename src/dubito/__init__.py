@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from dubito.fitting import fit
     from dubito.inference.posterior import Posterior
     from dubito.loading import load
-    from dubito.methods import MAP, MCLMC, Ensemble
+    from dubito.methods import MAP, MCLMC, Ensemble, Laplace
     from dubito.predictive import Predictive
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "Ensemble",
     "FitError",
     "InputError",
+    "Laplace",
     "Posterior",
     "Predictive",
     "TrustWarning",
@@ -37,6 +38,7 @@ _HOMES = {
     "Ensemble": "methods",
     "FitError": "errors",
     "InputError": "errors",
+    "Laplace": "methods",
     "MAP": "methods",
     "MCLMC": "methods",
     "Posterior": "inference.posterior",

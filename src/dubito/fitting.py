@@ -9,17 +9,18 @@ import torch
 from torch import nn
 
 from dubito.base.run import Run, seeded
+from dubito.checks import worst_of_each
 from dubito.errors import TrustWarning
 from dubito.inference import fit_checks
 from dubito.inference.flat_prior import PriorChoice
 from dubito.inference.posterior import Posterior
 from dubito.inference.problem import Problem
 from dubito.likelihoods import Likelihood
-from dubito.methods.mclmc import MCLMC
+from dubito.methods.laplace import Laplace
 from dubito.methods.method import Method, as_method
 from dubito.network.modules import Output, placement_of
 
-_DEFAULT_METHOD = MCLMC()
+_DEFAULT_METHOD = Laplace()
 
 
 def fit(
@@ -43,7 +44,7 @@ def fit(
         data: An `(X, y)` pair, a `Dataset`, or a re-iterable of batches such as a `DataLoader`.
         likelihood: "gaussian", "heteroscedastic", "student_t", "poisson", "bernoulli",
             "categorical", or an object from `db.likelihoods`.
-        method: How to infer, with its settings.
+        method: How to infer, with its settings. The default is for a model that is trained.
         prior: One for all parameters, or a mapping by name pattern. None lets the method choose.
         validation: Unseen rows in any form of `data`, for early stopping and for checks.
         batch_size: Rows in a training step, for a pair or a `Dataset`.
@@ -86,6 +87,7 @@ def fit(
         if problem.validation is not None:
             unseen = posterior._pointwise(problem.validation)
             checks.append(fit_checks.on_unseen_rows(unseen, "Try db.MCLMC() with more chains."))
+    checks = list(worst_of_each(checks))
     for check in checks:
         if check.verdict != "ok":
             warnings.warn(check.advice, TrustWarning, stacklevel=2)

@@ -14,9 +14,10 @@ from dubito.base.files import as_path
 from dubito.base.settings import Custom, rebuild
 from dubito.checks import Check
 from dubito.errors import InputError
+from dubito.inference.beliefs import belief_of_kind
 from dubito.inference.draws import Draws
 from dubito.inference.flat_prior import PriorChoice
-from dubito.inference.posterior import Posterior, SampledPosterior
+from dubito.inference.posterior import NetworkPosterior, Posterior
 from dubito.likelihoods import Likelihood
 from dubito.network import Network
 from dubito.network.architecture import Architecture
@@ -47,11 +48,11 @@ def load(
         if "table" not in header:
             if model is None:
                 raise InputError("it needs the model's architecture. Call db.load(path, model).")
-            return _sampled(header, tensors, model, likelihood, prior, output)
+            return _restored(header, tensors, model, likelihood, prior, output)
         from dubito.tables.posterior import TablePosterior
 
         return TablePosterior.restore(
-            header["table"], lambda module: _sampled(header, tensors, module, None, None, None)
+            header["table"], lambda module: _restored(header, tensors, module, None, None, None)
         )
     except InputError as error:
         raise InputError(f"cannot load {path}: {error}") from None
@@ -61,16 +62,17 @@ def load(
         ) from error
 
 
-def _sampled(
+def _restored(
     header: Mapping[str, Any],
     tensors: Mapping[str, Tensor],
     model: nn.Module,
     likelihood: Likelihood | None,
     prior: PriorChoice | None,
     output: Output,
-) -> SampledPosterior:
-    if header["kind"] != "draws":
-        raise KeyError(header["kind"])
+) -> NetworkPosterior:
+    belief = belief_of_kind(header["kind"]).restore(
+        header["belief"], storage.under("belief/", tensors)
+    )
     draws = Draws.from_tensors(storage.under("draws/", tensors))
     output = _or_given("output", rebuild(header["output"], {}), output)
     module = _filled(model, header, tensors, draws)
@@ -82,7 +84,7 @@ def _sampled(
         likelihood = replace(likelihood, **header["resolved"])
     stored_prior = rebuild(header["prior"], _classes(priors))
     device, dtype = network.placement.device, network.layout.dtype
-    return SampledPosterior(
+    return NetworkPosterior(
         method=rebuild(header["method"], _classes(methods)),
         likelihood=likelihoods.as_likelihood(likelihood),
         prior=stored_prior if prior is None else prior,
@@ -96,6 +98,8 @@ def _sampled(
             draws.log_noise.to(device, dtype),
             {name: values.to(network.tensors[name]) for name, values in draws.buffers.items()},
         ),
+        belief=belief.mapped(lambda tensor: tensor.to(device, dtype)),
+        estimates=header["estimates"],
         chains=header["chains"],
     )
 

@@ -45,6 +45,10 @@ class Settings:
             value = real_number(self._label(name), getattr(self, name), above=above, below=below)
             object.__setattr__(self, name, value)
 
+    def _choice(self, name: str, *options: str) -> None:
+        if (value := getattr(self, name)) not in options:
+            raise InputError(f"{self._label(name)} is {value!r}. Choose from {options}.")
+
     def _flag(self, *names: str) -> None:
         for name in self._given(names):
             if not isinstance(value := getattr(self, name), bool):

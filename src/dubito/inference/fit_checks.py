@@ -1,13 +1,17 @@
 """Checks on what a posterior predicts, whichever method made it."""
 
 import math
+from collections.abc import Callable, Sequence
 
 import torch
 
+from dubito.base.batches import Batch
 from dubito.checks import Check, judge
-from dubito.inference.posterior import SampledPosterior
+from dubito.inference.draws import Draws
+from dubito.inference.posterior import NetworkPosterior
 from dubito.inference.problem import Problem
-from dubito.predictive import Predictive, scores
+from dubito.network import trials
+from dubito.predictive import Predictive, classes, scores
 from dubito.predictive.scores import COVERAGE_LEVEL, Pointwise
 
 #: Misses smaller than this are not worth a warning, however many rows prove them.
@@ -58,9 +62,62 @@ def require_summaries(problem: Problem) -> None:
         _ = predictive.variance if problem.validation is None else predictive.quantile(0.4)
 
 
-def on_training_rows(problem: Problem, posterior: SampledPosterior) -> list[Check]:
+def some_rows(batches: Sequence[Batch], count: int) -> list[Batch]:
+    """About so many, evenly from all the batches."""
+    step = math.ceil(sum(batch.rows for batch in batches) / count)
+    if len(batches) >= step:
+        return list(batches[::step])
+    return [b.take(slice(None, None, step)) if b.divisible else b for b in batches]
+
+
+def mean_nll(posterior: NetworkPosterior, batches: Sequence[Batch]) -> float:
+    total, count = 0.0, 0
+    for predictive, targets in posterior._predictions(batches):
+        total -= predictive.log_prob(targets).sum().item()
+        count += int(predictive.likelihood.observed(predictive.align(targets)).sum())
+    return total / max(1, count)
+
+
+def constant_nll(problem: Problem) -> float:
+    """On training rows, of the labels' frequencies or of a Gaussian for each output."""
+    start, first = problem.starts[:1], trials.few_rows(problem.sample[0].inputs)
+    outputs = problem.network.outputs(start.weights, start.buffers, first)
+    law = problem.likelihood.distribution_given(outputs, start.log_noise)
+    parts = [batch.targets.double() for batch in problem.sample]
+    if classes.is_classes(law):
+        labels = torch.cat([part[problem.likelihood.observed(part)] for part in parts])
+        return torch.special.entr(labels.unique(return_counts=True)[1] / len(labels)).sum().item()
+    widths = {part.shape[-1] if part.ndim > 1 else 1 for part in parts}
+    columns = torch.cat(
+        [part.reshape(-1, min(widths) if len(widths) == 1 else 1) for part in parts]
+    )
+    return 0.5 * (2 * math.pi * math.e * columns.var(0, correction=0)).log().mean().item()
+
+
+def looks_trained(problem: Problem) -> list[Check]:
+    """For methods that take the model's weights as they are."""
+    remedy = "The model looks untrained. Train it first, or use db.MCLMC() or db.Ensemble()."
+    return _against_a_constant(problem, problem.starts, remedy, lambda _: 0.95)
+
+
+def on_training_rows(problem: Problem, posterior: NetworkPosterior) -> list[Check]:
     """Does it do clearly worse than ignoring the inputs, even on the rows that it has seen?"""
-    draws = posterior.draws[:: math.ceil(len(posterior.draws) / _DRAWS)]
+    if any(check.name == "fit" for check in posterior.checks):
+        return []
+    return _against_a_constant(
+        problem,
+        posterior.draws[:: math.ceil(len(posterior.draws) / _DRAWS)],
+        "The model has not learned the data. Standardise the inputs and numeric targets, "
+        "widen the prior, or train for more epochs.",
+        # The default prior explains large targets as noise, and ends near a constant.
+        lambda size: 0.5 if problem.prior is None and size > 20 else 1.25,
+    )
+
+
+def _against_a_constant(
+    problem: Problem, draws: Draws, remedy: str, limit: Callable[[float], float]
+) -> list[Check]:
+    """`limit` gives the highest quiet ratio of errors, from the size of numeric targets."""
     ours = constant = size = 0.0
     for batch in problem.sample:
         outputs = problem.network.checked_outputs(draws.weights, draws.buffers, batch.inputs)
@@ -76,17 +133,11 @@ def on_training_rows(problem: Problem, posterior: SampledPosterior) -> list[Chec
             ours += (predictive.mean - targets).square().sum().item()
             constant += (targets - targets.mean(0)).square().sum().item()
             size = max(size, targets.square().mean().sqrt().item())
-    if problem.rows < 20 * len(problem.sample) or constant <= 0:
+    if (
+        sum(batch.targets.numel() for batch in problem.sample) < 20 * len(problem.sample)
+        or constant <= 0
+    ):
         return []  # The constant is fitted to each batch, which flatters it on a few rows.
     ratio = min(ours / constant, 1e30)
-    return [
-        judge(
-            "fit",
-            ratio,
-            f"The error on training rows is {ratio:.2g} times that of a constant prediction.",
-            "The model has not learned the data. Standardise the inputs and numeric targets, "
-            "widen the prior, or train for more epochs.",
-            # The default prior explains large targets as noise, and ends near a constant.
-            warn=ratio > (0.5 if problem.prior is None and size > 20 else 1.25),
-        )
-    ]
+    finding = f"The error on training rows is {ratio:.2g} times that of a constant prediction."
+    return [judge("fit", ratio, finding, remedy, warn=ratio > limit(size))]

@@ -33,15 +33,29 @@ def completed(prior: PriorChoice, layout: Layout) -> PriorChoice:
             f"prior is {prior!r}. Give one such as db.priors.Normal(precision=3.0), "
             "or a mapping from name patterns to priors."
         )
-    names = _all_names(layout)
-    for pattern in prior:
-        if not any(_matches(aliases, pattern) for aliases in names.values()):
-            some = ", ".join(list(names)[:6]) + (", ..." if len(names) > 6 else "")
-            raise InputError(
-                f"the prior's pattern {pattern!r} matches no trainable parameter: {some}."
-            )
-    covered = all(any(_matches(aliases, p) for p in prior) for aliases in names.values())
-    return dict(prior) if covered else {**prior, "*": DEFAULT_PRIOR}
+    covered = {name for pattern in prior for name in matching(layout, pattern)}
+    return dict(prior) if covered == set(layout.shapes) else {**prior, "*": DEFAULT_PRIOR}
+
+
+def matching(layout: Layout, pattern: str) -> set[str]:
+    """The trainable parameters that a shell pattern matches, by any of their names."""
+    names = {
+        first for name, first in layout.first_names.items() if fnmatch.fnmatchcase(name, pattern)
+    }
+    if names := names & set(layout.shapes):
+        return names
+    some = ", ".join(list(layout.shapes)[:6]) + (", ..." if len(layout.shapes) > 6 else "")
+    raise InputError(f"the pattern {pattern!r} matches no trainable parameter: {some}.")
+
+
+def prior_of_each(layout: Layout, prior: PriorChoice) -> dict[str, Prior]:
+    if isinstance(prior, Prior):
+        return dict.fromkeys(layout.shapes, prior)
+    return {
+        name: one
+        for pattern, one in reversed(list(prior.items()))
+        for name in matching(layout, pattern)
+    }
 
 
 @dataclass(frozen=True)
@@ -58,11 +72,8 @@ class FlatPrior:
     def over(cls, layout: Layout, prior: PriorChoice) -> "FlatPrior":
         if isinstance(prior, Prior):
             return cls(((layout.size, prior),))
-        parts = []
-        for name, aliases in _all_names(layout).items():
-            chosen = next(one for pattern, one in prior.items() if _matches(aliases, pattern))
-            parts.append((layout.shapes[name].numel(), chosen))
-        return cls(tuple(parts))
+        each = prior_of_each(layout, prior)
+        return cls(tuple((shape.numel(), each[name]) for name, shape in layout.shapes.items()))
 
     def __add__(self, other: "FlatPrior") -> "FlatPrior":
         return FlatPrior(self.parts + other.parts)
@@ -114,15 +125,3 @@ class FlatPrior:
     def _split(self, vectors: Tensor) -> list[tuple[Tensor, Prior]]:
         lengths, priors = zip(*self.parts, strict=True)
         return list(zip(vectors.split(lengths, dim=1), priors, strict=True))
-
-
-def _all_names(layout: Layout) -> dict[str, list[str]]:
-    names: dict[str, list[str]] = {name: [] for name in layout.shapes}
-    for alias, first in layout.first_names.items():
-        if first in names:
-            names[first].append(alias)
-    return names
-
-
-def _matches(aliases: list[str], pattern: str) -> bool:
-    return any(fnmatch.fnmatchcase(alias, pattern) for alias in aliases)

@@ -2,25 +2,26 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from dubito.base import storage
-from dubito.base.batches import Inputs
+from dubito.base.batches import Batch, Inputs
 from dubito.base.data import Data, input_batches
 from dubito.base.files import as_path
 from dubito.base.run import seeded
 from dubito.base.settings import describe, whole_number
 from dubito.checks import Check
 from dubito.errors import InputError
+from dubito.inference.beliefs import Belief, Empirical, Outputs
 from dubito.inference.draws import Draws
 from dubito.inference.flat_prior import PriorChoice
 from dubito.likelihoods import Likelihood
-from dubito.network import Network
+from dubito.network import Network, trials
 from dubito.network.architecture import Architecture
 from dubito.predictive import Predictive
 from dubito.predictive.scores import Pointwise, pointwise
@@ -38,6 +39,7 @@ class Posterior(ABC):
         prior: The one given, or the one that the method chose.
         engine: What computed the gradients: "fused", "vmap" or "loop".
         checks: Each with a verdict and advice in plain words.
+        estimates: Whatever the method says of the evidence, by name.
     """
 
     method: Any
@@ -45,6 +47,27 @@ class Posterior(ABC):
     prior: PriorChoice
     engine: str
     checks: tuple[Check, ...] = ()
+    estimates: Mapping[str, float] = field(default_factory=dict)
+
+    @property
+    def log_evidence(self) -> float:
+        """log p(data), where the method estimates it."""
+        return self._estimate("log_evidence")
+
+    @property
+    def log_occam_factor(self) -> float:
+        """The log of the share of the prior's volume that the data leave."""
+        return self._estimate("log_occam_factor")
+
+    @property
+    def log_ratio_to_null(self) -> float:
+        """For classes: the log evidence, less that of guessing. Above 0 beats guessing."""
+        return self._estimate("log_ratio_to_null")
+
+    def _estimate(self, name: str) -> float:
+        if name not in self.estimates:
+            raise AttributeError(f"this {type(self.method).__name__} posterior has no {name}.")
+        return self.estimates[name]
 
     @abstractmethod
     def predict(self, inputs: Any) -> Predictive:
@@ -52,7 +75,7 @@ class Posterior(ABC):
 
     @abstractmethod
     def sample(self, count: int, *, seed: int = 0) -> list[dict[str, Tensor]]:
-        """State dicts for the model, without repeats while the draws last."""
+        """State dicts for the model. Stored draws do not repeat until all are used."""
 
     @abstractmethod
     def to(self, device: str | torch.device) -> Self:
@@ -77,12 +100,13 @@ class Posterior(ABC):
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
-class SampledPosterior(Posterior):
-    """Equally weighted draws, stored chain after chain."""
+class NetworkPosterior(Posterior):
+    """Points in weight space, chain after chain, and a belief that turns them into draws."""
 
     network: Network
     draws: Draws
-    chains: int
+    belief: Belief = field(default_factory=Empirical)
+    chains: int = 1
 
     def predict(self, inputs: Any) -> Predictive:
         parts, rows = [], 0
@@ -90,53 +114,67 @@ class SampledPosterior(Posterior):
             for batch in input_batches(inputs, self.network.placement):
                 batch.require_finite(rows)
                 parts.append(self._outputs(batch))
-                rows += parts[-1].shape[1]
+                rows += parts[-1].draws.shape[1]
         if not parts:
             raise InputError("there are no inputs to predict for.")
-        if len(shapes := {part.shape[2:] for part in parts}) > 1:
+        if len(shapes := {part.draws.shape[2:] for part in parts}) > 1:
             raise InputError(
                 f"the batches give outputs of {len(shapes)} different shapes. "
                 "Pad them to one length, or call predict on each batch."
             )
-        outputs = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
-        return Predictive(outputs, self.likelihood, self.draws.log_noise)
+        return self._predictive(Outputs.join(parts, 1))
 
     def sample(self, count: int, *, seed: int = 0) -> list[dict[str, Tensor]]:
-        generator = torch.Generator().manual_seed(whole_number("seed", seed, at_least=0))
-        order = torch.randperm(len(self.draws), generator=generator).tolist()
-        chosen = [order[i % len(order)] for i in range(whole_number("count", count, at_least=1))]
-        draws = self.draws
-        return [self.network.state_dict(draws.weights[i], draws.buffers_of(i)) for i in chosen]
+        count, seed = (
+            whole_number("count", count, at_least=1),
+            whole_number("seed", seed, at_least=0),
+        )
+        draws = self.belief.sample(self.network, self.draws, count, seed)
+        return [
+            self.network.state_dict(draws.weights[i], draws.buffers_of(i)) for i in range(count)
+        ]
 
     def to(self, device: str | torch.device) -> Self:
         try:
             place = torch.empty(0, device=device).device
         except (RuntimeError, AssertionError, TypeError) as error:
             raise InputError(f"{device!r} is not a device that torch can use here.") from error
-        draws = self.draws.map(lambda tensor: tensor.to(place))
-        return replace(self, network=self.network.to(place), draws=draws)
+        return replace(
+            self,
+            network=self.network.to(place),
+            draws=self.draws.map(lambda tensor: tensor.to(place)),
+            belief=self.belief.mapped(lambda tensor: tensor.to(place)),
+        )
 
-    def _outputs(self, inputs: Inputs) -> Tensor:
-        return self.network.checked_outputs(self.draws.weights, self.draws.buffers, inputs)
+    def _outputs(self, inputs: Inputs) -> Outputs:
+        with trials.refusing(inputs):
+            outputs = self.belief.outputs(self.network, self.draws, inputs)
+        trials.finite(outputs.draws)
+        return outputs
+
+    def _predictive(self, outputs: Outputs) -> Predictive:
+        return Predictive(outputs.draws, self.likelihood, self.draws.log_noise, outputs.latent)
 
     def _pointwise(self, data: Any) -> Pointwise:
         data = data if isinstance(data, Data) else Data(data, self.network.placement)
         with seeded(0, self.network.placement.device):
             return pointwise(self._predictions(data))
 
-    def _predictions(self, data: Data) -> Iterator[tuple[Predictive, Tensor]]:
+    def _predictions(self, data: Iterable[Batch]) -> Iterator[tuple[Predictive, Tensor]]:
         rows = 0
         for batch in data:
             batch.inputs.require_finite(rows)
             outputs = self._outputs(batch.inputs)
-            self.likelihood.check_targets(outputs, batch.targets, rows)
-            yield Predictive(outputs, self.likelihood, self.draws.log_noise), batch.targets
+            self.likelihood.check_targets(outputs.draws, batch.targets, rows)
+            yield self._predictive(outputs), batch.targets
             rows += batch.rows
 
     def _stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        network = self.network
+        network, (belief, own) = self.network, self.belief.stored()
         header = {
-            "kind": "draws",
+            "kind": self.belief.kind,
+            "belief": belief,
+            "estimates": dict(self.estimates),
             **{name: describe(getattr(self, name)) for name in ("method", "likelihood", "prior")},
             # What the data settled, which a subclass of the user's own would otherwise lose.
             "resolved": {
@@ -156,4 +194,5 @@ class SampledPosterior(Posterior):
         tensors |= {
             f"padding/{n}": values for n, (_, values) in network.layout.padding_rows.items()
         }
+        tensors |= {f"belief/{name}": tensor for name, tensor in own.items()}
         return header, tensors | {f"draws/{n}": t for n, t in self.draws.tensors().items()}

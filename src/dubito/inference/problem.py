@@ -33,6 +33,7 @@ class Problem:
         starts: The weights of the model, or of each model in the user's list.
         sample: Some of the training rows, fixed.
         trains_differently: The model has dropout, BatchNorm or the like.
+        unseen: Some of the validation rows, fixed.
         checks: What was noticed in posing it.
         row_weights: `(chains, rows)`, for chains that are each to see other rows.
     """
@@ -48,6 +49,7 @@ class Problem:
     starts: Draws
     trains_differently: bool
     checks: Sequence[Check] = ()
+    unseen: Sequence[Batch] = ()
     row_weights: Tensor | None = None
 
     @classmethod
@@ -79,10 +81,10 @@ class Problem:
         outputs = network.checked_outputs(network.weights[None], {}, first.inputs)
         likelihood, checks = examination.resolved(network, likelihood, first, outputs)
         rows, batches, sample = examination.scan(training, network, likelihood)
-        held_out = None
+        held_out, unseen = None, []
         if validation is not None:
             held_out = Data(validation, network.placement, batch_size, "validation")
-            examination.scan(held_out, network, likelihood)
+            unseen = examination.scan(held_out, network, likelihood).sample
 
         trains_differently, own = network.training_effects(first.inputs)
         fixed = [name for name in states[0] if name not in network.layout.shapes]
@@ -100,6 +102,7 @@ class Problem:
             starts,
             trains_differently,
             (*checks, *examination.of_rows(network)),
+            unseen,
         )
 
     def count(self, name: str, wanted: int | None, default: int) -> int:

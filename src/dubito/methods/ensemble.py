@@ -5,8 +5,9 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from dubito.base.run import Run
 from dubito.checks import worst_of_each
 from dubito.inference import diagnostics
+from dubito.inference.beliefs import Mixture
 from dubito.inference.draws import Draws
-from dubito.inference.posterior import SampledPosterior
+from dubito.inference.posterior import NetworkPosterior
 from dubito.inference.problem import Problem
 from dubito.methods.map import MAP
 from dubito.methods.method import Method, as_method
@@ -33,23 +34,30 @@ class Ensemble(Method):
         self._flag("redraw")
         self._whole("members", at_least=1)
 
-    def _fit(self, problem: Problem, run: Run) -> SampledPosterior:
+    def _fit(self, problem: Problem, run: Run) -> NetworkPosterior:
         count = problem.count("members", self.members, default=5)
         members = [
-            self.method._fit(
-                replace(problem, starts=problem.starting_point(index, run, redraw=self.redraw)),
-                run.child("member", index, label=f"Member {index + 1} of {count}"),
-            )
+            self._member(problem, index, run, f"Member {index + 1} of {count}")
             for index in range(count)
         ]
         draws = Draws.join([member.draws for member in members])
         checks = [check for member in members for check in member.checks]
-        if count > 1:
+        if count > 1 and isinstance(self.method, MAP):
             checks.append(diagnostics.variety(problem, draws))
         return replace(
             members[0],
             method=self,
+            estimates={},
             draws=draws,
+            belief=Mixture.of([member.belief for member in members]),
             chains=sum(member.chains for member in members),
             checks=worst_of_each(checks),
         )
+
+    def _member(self, problem: Problem, index: int, run: Run, label: str) -> NetworkPosterior:
+        own = run.child("member", index, label=label)
+        fresh = self.redraw and index >= len(problem.starts)
+        problem = replace(problem, starts=problem.starting_point(index, run, redraw=self.redraw))
+        if fresh and self.method._needs_trained_model:
+            problem = replace(problem, starts=MAP()._fit(problem, own.child("training")).draws)
+        return self.method._fit(problem, own)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from dubito.base.run import Run
 from dubito.errors import InputError
 from dubito.inference.flat_prior import DEFAULT_PRIOR, FlatPrior
-from dubito.inference.posterior import SampledPosterior
+from dubito.inference.posterior import NetworkPosterior
 from dubito.inference.problem import Problem
 from dubito.inference.target import Target
 from dubito.inference.training import train
@@ -30,7 +30,7 @@ class MAP(Method):
         self._whole("epochs", at_least=0)
         self._real("learning_rate", above=0)
 
-    def _fit(self, problem: Problem, run: Run) -> SampledPosterior:
+    def _fit(self, problem: Problem, run: Run) -> NetworkPosterior:
         if len(problem.starts) > 1:
             raise InputError("MAP trains one model. For a list of models use db.Ensemble().")
         if problem.prior is None and self.epochs is None:
@@ -42,7 +42,7 @@ class MAP(Method):
         draws, engine = train(
             target, problem.starts, run, epochs=self.epochs, learning_rate=self.learning_rate
         )
-        return SampledPosterior(
+        return NetworkPosterior(
             method=self,
             likelihood=problem.likelihood,
             prior=prior,

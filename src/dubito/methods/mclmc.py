@@ -14,7 +14,7 @@ from dubito.inference import diagnostics
 from dubito.inference.compiled import CompiledChains
 from dubito.inference.draws import Draws
 from dubito.inference.flat_prior import DEFAULT_PRIOR, FlatPrior
-from dubito.inference.posterior import SampledPosterior
+from dubito.inference.posterior import NetworkPosterior
 from dubito.inference.problem import Problem
 from dubito.inference.target import Target
 from dubito.inference.training import train
@@ -67,7 +67,7 @@ class MCLMC(Method):
         self._real("learning_rate", "energy_variance", "temperature", above=0)
         self._real("step_size", "decoherence_length", above=0)
 
-    def _fit(self, problem: Problem, run: Run) -> SampledPosterior:
+    def _fit(self, problem: Problem, run: Run) -> NetworkPosterior:
         count, size = problem.count("chains", self.chains, default=4), problem.network.layout.size
         draws = self.draws or min(500, max(25, 2**16 // size))
         thin = self.thin or math.ceil(_DEFAULT_STEPS / draws)
@@ -96,7 +96,7 @@ class MCLMC(Method):
         checks = self._step_checks(errors, target.size)
         if problem.row_weights is None:  # Otherwise the chains do not sample one posterior.
             checks += diagnostics.of_chains(problem, kept, count)
-        return SampledPosterior(
+        return NetworkPosterior(
             method=self,
             likelihood=problem.likelihood,
             prior=prior,

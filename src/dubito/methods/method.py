@@ -1,19 +1,23 @@
 """What every method looks like."""
 
 from abc import ABC, abstractmethod
+from typing import ClassVar
 
 from dubito.base.run import Run
 from dubito.base.settings import Settings
 from dubito.errors import InputError
-from dubito.inference.posterior import SampledPosterior
+from dubito.inference.posterior import NetworkPosterior
 from dubito.inference.problem import Problem
 
 
 class Method(Settings, ABC):
     """A frozen dataclass of settings, each with a default."""
 
+    #: It works from where training ended, so fresh weights must be trained first.
+    _needs_trained_model: ClassVar[bool] = False
+
     @abstractmethod
-    def _fit(self, problem: Problem, run: Run) -> SampledPosterior:
+    def _fit(self, problem: Problem, run: Run) -> NetworkPosterior:
         """All randomness comes from `run`, whose children go to any methods inside."""
 
 
@@ -22,4 +26,4 @@ def as_method(given: object) -> Method:
         return given
     if isinstance(given, type) and issubclass(given, Method):
         raise InputError(f"method is the class {given.__name__}. Call it: db.{given.__name__}().")
-    raise InputError(f"method is {given!r}. Give one such as db.MCLMC() or db.Ensemble().")
+    raise InputError(f"method is {given!r}. Give one such as db.Laplace() or db.MCLMC().")

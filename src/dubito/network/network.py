@@ -210,9 +210,13 @@ class Network:
         with self.holding(weights[0], {name: values[0] for name, values in buffers.items()}):
             yield self.run(inputs)[None]
 
+    def activations(self, inputs: Inputs) -> int:
+        """About how many numbers one pass makes."""
+        return 1 + int(self._measured(inputs).expansion * inputs.elements)
+
     def pieces(self, draws: int, inputs: Inputs) -> Iterator[tuple[slice, slice]]:
         """Slices of draws and of rows, each pair small enough for the memory budget."""
-        activations = 1 + int(self._measured(inputs).expansion * inputs.elements)
+        activations = self.activations(inputs)
         together = 1
         if draws > 1 and self.torch_engine(inputs) == "vmap":
             together = max(1, _BUDGET // (activations + self.layout.size))

@@ -14,7 +14,7 @@ from dubito.base.batches import as_tensor
 from dubito.base.run import seeded
 from dubito.base.settings import real_number, whole_number
 from dubito.errors import InputError
-from dubito.likelihoods import Likelihood, as_likelihood
+from dubito.likelihoods import Gaussian, Likelihood, as_likelihood
 from dubito.predictive import classes, numbers
 
 #: Rows are summarised in pieces of this many elements, which stay in the processor's cache.
@@ -23,6 +23,20 @@ _PIECE = 2**17
 
 class WrongKindError(InputError, AttributeError):
     """A summary of classes was asked of numbers, or the reverse."""
+
+
+class _AroundLatent(Likelihood):
+    """For outputs that hold a latent mean and variance on their last axis."""
+
+    def __init__(self, gaussian: Likelihood) -> None:
+        self._gaussian = gaussian
+
+    def distribution(self, outputs: Tensor) -> Distribution:
+        return self.distribution_given(outputs, None)
+
+    def distribution_given(self, outputs: Tensor, log_noise: Tensor | None) -> Distribution:
+        noise = self._gaussian.distribution_given(outputs[..., 0], log_noise)
+        return numbers.Widened(noise, outputs[..., 1])
 
 
 class Predictive:
@@ -42,14 +56,30 @@ class Predictive:
     """
 
     def __init__(
-        self, outputs: Tensor, likelihood: str | Likelihood, log_noise: Tensor | None = None
+        self,
+        outputs: Tensor,
+        likelihood: str | Likelihood,
+        log_noise: Tensor | None = None,
+        latent: Tensor | None = None,
     ) -> None:
+        """`log_noise` has a row for each of some equal groups of draws.
+
+        `latent` has the exact mean and variance of each group's outputs on a last axis, where
+        those are Gaussian. With Gaussian noise it then takes the place of the draws.
+        """
         self.outputs = outputs
-        self._dtype = torch.promote_types(outputs.dtype, torch.float32)
         self.likelihood = as_likelihood(likelihood)
+        self._dtype = torch.promote_types(outputs.dtype, torch.float32)
         self._log_noise = None if log_noise is None else log_noise.double()
+        self._components, self._model = outputs, self.likelihood
+        if latent is not None and type(self.likelihood) is Gaussian:
+            self._components, self._model = latent, _AroundLatent(self.likelihood)
+        elif self._log_noise is not None:
+            self._log_noise = self._log_noise.repeat_interleave(
+                len(outputs) // len(self._log_noise), 0
+            )
         # A law with the shape and type of the real one, at the cost of a single draw.
-        self._outline = self._law(outputs[:1], slice(1))
+        self._outline = self._law(self._components[:1], slice(1))
 
     def __len__(self) -> int:
         return self.outputs.shape[1]
@@ -81,15 +111,17 @@ class Predictive:
         """One value per target element, 0 where the label is ignored."""
         targets = self._checked(targets)
         pieces = [
-            self.likelihood.log_prob(outputs.double(), part, self._log_noise).logsumexp(0)
+            self._model.log_prob(outputs.double(), part, self._log_noise).logsumexp(0)
             for outputs, part in self._pieces(targets)
         ]
         observed = self.likelihood.observed(self.align(targets)).reshape(targets.shape)
-        values = (torch.cat(pieces) - math.log(len(self.outputs))).where(observed, 0)
+        values = (torch.cat(pieces) - math.log(len(self._components))).where(observed, 0)
         return values.to(self._dtype)
 
     def sample(self, count: int, *, seed: int = 0) -> Tensor:
         """Simulated targets, `(count, rows, ...)`. Each sample uses one draw for all rows."""
+        if self._components is not self.outputs:
+            return self._of_draws().sample(count, seed=seed)
         count = whole_number("count", count, at_least=1)
         with seeded(whole_number("seed", seed, at_least=0), self.outputs.device):
             draws = torch.randint(len(self.outputs), (count,))
@@ -113,7 +145,7 @@ class Predictive:
     @cached_property
     def covariance(self) -> Tensor:
         """Between the outputs of each row, noise included: `(rows, outputs, outputs)`."""
-        return self._of_numbers("covariance", numbers.covariance)
+        return self._of_draws()._of_numbers("covariance", numbers.covariance)
 
     def cdf(self, values: Any) -> Tensor:
         """P(y ≤ value), for one number or one per target element, in the shape given."""
@@ -180,14 +212,18 @@ class Predictive:
             raise _lacking(self._outline)
         return result.to(self._dtype) if result.is_floating_point() else result
 
+    def _of_draws(self) -> "Predictive":
+        """For what is joint over outputs or rows, which only the draws know."""
+        return Predictive(self.outputs, self.likelihood, self._log_noise)
+
     def _pieces(self, *by_row: Tensor) -> list[tuple[Tensor, ...]]:
-        rows = max(1, _PIECE // max(1, self.outputs[:, :1].numel()))
-        parts = [self.outputs.split(rows, dim=1), *(tensor.split(rows) for tensor in by_row)]
+        rows = max(1, _PIECE // max(1, self._components[:, :1].numel()))
+        parts = [self._components.split(rows, dim=1), *(tensor.split(rows) for tensor in by_row)]
         return list(zip(*parts, strict=True))
 
     def _law(self, outputs: Tensor, draws: slice | Tensor = slice(None)) -> Distribution:
         log_noise = None if self._log_noise is None else self._log_noise[draws]
-        return self.likelihood.distribution_given(outputs.double(), log_noise)
+        return self._model.distribution_given(outputs.double(), log_noise)
 
     def _checked(self, targets: Any) -> Tensor:
         tensor = as_tensor(targets, "the targets").to(self.outputs.device)

@@ -11,6 +11,14 @@ from torch.distributions import Distribution, Normal, Poisson, StudentT
 from dubito.errors import InputError
 
 
+class Widened(Normal):
+    """Gaussian noise around a mean that is itself Gaussian."""
+
+    def __init__(self, noise: Distribution, latent_variance: Tensor) -> None:
+        super().__init__(noise.mean, (noise.variance + latent_variance).sqrt(), validate_args=False)
+        self.noise_variance, self.latent_variance = noise.variance, latent_variance
+
+
 def is_counts(law: Distribution) -> bool:
     return law.support is not None and law.support.is_discrete
 
@@ -20,11 +28,12 @@ def mean(law: Distribution) -> Tensor:
 
 
 def aleatoric(law: Distribution) -> Tensor:
-    return law.variance.mean(0)
+    return (law.noise_variance if isinstance(law, Widened) else law.variance).mean(0)
 
 
 def epistemic(law: Distribution) -> Tensor:
-    return (law.mean - mean(law)).square().mean(0)
+    between = (law.mean - mean(law)).square().mean(0)
+    return between + law.latent_variance.mean(0) if isinstance(law, Widened) else between
 
 
 def variance(law: Distribution) -> Tensor:

@@ -12,7 +12,7 @@ from dubito.base.run import Run, seeded
 from dubito.inference import fit_checks
 from dubito.inference.draws import Draws
 from dubito.inference.flat_prior import FlatPrior
-from dubito.inference.posterior import SampledPosterior
+from dubito.inference.posterior import NetworkPosterior
 from dubito.inference.problem import Problem
 from dubito.inference.target import Target
 from dubito.inference.training import train
@@ -25,7 +25,7 @@ from dubito.tables.reading import Table
 from dubito.tables.recipe import FOLDS, Recipe
 
 #: A posterior that has not seen some rows, and those rows.
-HeldOut = tuple[SampledPosterior, Tensor]
+HeldOut = tuple[NetworkPosterior, Tensor]
 #: A chain is lost if its fold costs more nats than this for each row or weight.
 _LOST = 5
 
@@ -96,7 +96,7 @@ class _Rows:
             yield from in_pieces(posterior, self.encoding, self.inputs[fold], self.targets[fold])
 
 
-def _sample(rows: _Rows, run: Run) -> tuple[SampledPosterior, list[HeldOut]]:
+def _sample(rows: _Rows, run: Run) -> tuple[NetworkPosterior, list[HeldOut]]:
     """Each chain leaves out a fold at first, and then goes on from there with all rows."""
     recipe, folds = rows.recipe, rows.folds()
     problem = rows.problem(run, recipe.chains, slice(None))
@@ -136,11 +136,11 @@ def _retrained_if_lost(ends: Draws, folded: Problem, recipe: Recipe, run: Run) -
     return ends.where(kept, fresh)
 
 
-def _refit_by_fold(rows: _Rows, method: Method, run: Run) -> tuple[SampledPosterior, list[HeldOut]]:
+def _refit_by_fold(rows: _Rows, method: Method, run: Run) -> tuple[NetworkPosterior, list[HeldOut]]:
     """Cross-validation, then one more fit. Each fit keeps an eighth of its rows to stop on."""
     folds = rows.folds()
 
-    def fitted(usable: Tensor, index: int) -> SampledPosterior:
+    def fitted(usable: Tensor, index: int) -> NetworkPosterior:
         own = run.child("fit", index, label=f"{index + 1} of {len(folds) + 1}")
         stop = torch.arange(len(usable)) % 8 == 0
         return method._fit(rows.problem(own, 1, usable[~stop], usable[stop]), own)

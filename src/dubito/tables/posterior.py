@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from dubito.base.run import seeded
 from dubito.checks import Check
-from dubito.inference.posterior import Posterior, SampledPosterior
+from dubito.inference.posterior import NetworkPosterior, Posterior
 from dubito.predictive import Predictive
 from dubito.predictive.scores import Pointwise, pointwise
 from dubito.tables.encoding import Encoding
@@ -36,14 +36,14 @@ def table_network(encoding: Encoding, hidden: Sequence[int], seed: int = 0) -> n
 class TablePosterior(Posterior):
     """`predict` and `evaluate` take a CSV file's path, a data frame or a mapping of columns."""
 
-    _inner: SampledPosterior
+    _inner: NetworkPosterior
     _encoding: Encoding
     _hidden: tuple[int, ...]
 
     @classmethod
     def around(
         cls,
-        inner: SampledPosterior,
+        inner: NetworkPosterior,
         encoding: Encoding,
         hidden: Sequence[int],
         checks: Sequence[Check] = (),
@@ -62,7 +62,7 @@ class TablePosterior(Posterior):
 
     @classmethod
     def restore(
-        cls, stored: Mapping[str, Any], fill: Callable[[nn.Module], SampledPosterior]
+        cls, stored: Mapping[str, Any], fill: Callable[[nn.Module], NetworkPosterior]
     ) -> Self:
         encoding, hidden = Encoding.from_json(stored), stored["hidden"]
         return cls.around(fill(table_network(encoding, hidden)), encoding, hidden)
@@ -94,7 +94,7 @@ class TablePosterior(Posterior):
 
 
 def in_pieces(
-    posterior: SampledPosterior, encoding: Encoding, inputs: Tensor, beside: Tensor
+    posterior: NetworkPosterior, encoding: Encoding, inputs: Tensor, beside: Tensor
 ) -> Iterator[tuple[Predictive, Tensor]]:
     """Predictions for a few rows at a time, each with its rows of `beside`."""
     rows = max(1, _PIECE // (len(posterior.draws) * encoding.outcome.width))

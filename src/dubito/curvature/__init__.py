@@ -1,0 +1,1 @@
+"""Curvature of the negative log-likelihood, and linearised networks."""

@@ -1,0 +1,49 @@
+"""A symmetric matrix over some parameters, in its eigenbasis."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Block:
+    """The parameters, each reshaped to as many rows as `values` has, side by side form a matrix W.
+
+    In the block's own coordinates W is leftᵀ W right, and there `values` is the diagonal. So a
+    Kronecker block has both bases, a dense one has one row and only `right`, and a diagonal one
+    has neither.
+
+    Attributes:
+        layer: The layer whose inputs and slopes give these parameters' gradients, if one does.
+    """
+
+    names: tuple[str, ...]
+    values: Tensor
+    left: Tensor | None = None
+    right: Tensor | None = None
+    layer: str | None = None
+
+    def into_basis(self, matrices: Tensor) -> Tensor:
+        matrices = matrices if self.right is None else matrices @ self.right
+        return matrices if self.left is None else self.left.T @ matrices
+
+    def out_of_basis(self, matrices: Tensor, shapes: Mapping[str, torch.Size]) -> dict[str, Tensor]:
+        """Matrices `(count, rows, columns)` in the block's coordinates, as named parameters."""
+        matrices = matrices if self.right is None else matrices @ self.right.T
+        matrices = matrices if self.left is None else self.left @ matrices
+        widths = [shapes[name].numel() // len(self.values) for name in self.names]
+        parts = zip(self.names, matrices.split(widths, dim=-1), strict=True)
+        return {name: part.reshape(len(matrices), *shapes[name]) for name, part in parts}
+
+
+def diagonalised(matrix: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    """Eigenvalues and eigenvectors; a vector stands for a diagonal matrix, which needs none.
+
+    In float64, since collinear float32 inputs give factors too singular for float32's solver.
+    """
+    if matrix.ndim == 1:
+        return matrix.to(dtype), None
+    values, vectors = torch.linalg.eigh(matrix.double())
+    return values.to(dtype), vectors.to(dtype)

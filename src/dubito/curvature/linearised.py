@@ -1,0 +1,88 @@
+"""f(θ₀) + J δ for δ ~ N(0, blocks), without ever holding J. The blocks' values are sds."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from dubito.base.batches import Inputs
+from dubito.curvature.blocks import Block
+from dubito.curvature.slopes import Layer, Point, Signals, plain_kernels
+
+
+def covariance(point: Point, blocks: Sequence[Block], inputs: Inputs, outputs: int) -> Tensor:
+    """J Σ Jᵀ for each row, `(rows, outputs, outputs)`, by one backward pass per output."""
+    layered = {Layer(b.layer, b.names): b for b in blocks if b.layer is not None}
+    others = [block for block in blocks if block.layer is None]
+    names = [name for block in others for name in block.names]
+    result = point.weights.new_zeros(inputs.rows or 0, outputs, outputs, dtype=torch.float64)
+    for rows in point.cuts(inputs, outputs, sum(block.values.numel() for block in others)):
+        part = inputs.take(rows)
+        if layered:
+            signals, _ = point.signals(part, list(layered), lambda out: out.reshape(len(out), -1))
+            for layer, pair in signals.items():
+                result[rows] += _of_layer(layered[layer], pair)
+        if others:
+            each = list(point.row_by_row(part, names, lambda out, _: out))
+            for block in others:
+                gradients = torch.stack([_as_matrix(block, row) for row in each])
+                result[rows] += _gram(block.into_basis(gradients) * block.values)
+    return result
+
+
+def _of_layer(block: Block, signals: Signals) -> Tensor:
+    inputs, slopes = signals
+    if inputs.shape[1] == 1:
+        # Used once a row, a layer adds Σ_jk F_cj F_dj a_k² sd_jk², with F and a in its bases.
+        inputs = inputs[:, 0] if block.right is None else inputs[:, 0] @ block.right
+        slopes = slopes[:, :, 0] if block.left is None else slopes[:, :, 0] @ block.left
+        return _gram(slopes * (inputs.square() @ block.values.square().T).sqrt()[:, None])
+    rows = max(1, 2**22 // (slopes.shape[1] * block.values.numel()))
+    pieces = map(Signals, inputs.split(rows), slopes.split(rows))
+    return torch.cat(
+        [_gram(block.into_basis(piece.gradients()) * block.values) for piece in pieces]
+    )
+
+
+def _as_matrix(block: Block, gradients: Mapping[str, Tensor]) -> Tensor:
+    parts = [gradients[name] for name in block.names]
+    return torch.cat([part.reshape(len(part), len(block.values), -1) for part in parts], dim=2)
+
+
+def _gram(roots: Tensor) -> Tensor:
+    roots = roots.flatten(2)
+    return roots @ roots.mT
+
+
+def slopes_along(point: Point, inputs: Inputs, directions: Mapping[str, Tensor]) -> Tensor:
+    """J δ for each of some directions δ, by forward-mode products: `(directions, rows, ...)`."""
+    own = point.parameters(list(directions))
+    directions = {name: values.to(own[name].dtype) for name, values in directions.items()}
+
+    def call(parameters: Mapping[str, Tensor]) -> Tensor:
+        with point.holding(parameters):
+            return point.network.run(inputs)
+
+    def product(direction: Mapping[str, Tensor]) -> Tensor:
+        return torch.func.jvp(call, (own,), (direction,))[1]
+
+    def difference(direction: Mapping[str, Tensor]) -> Tensor:
+        size = sum(p.square().sum() for p in own.values()) + 1
+        reach = sum(d.square().sum() for d in direction.values()) + 1e-30
+        step = torch.finfo(point.weights.dtype).eps ** (1 / 3) * (size / reach) ** 0.5
+        ahead, behind = (call({n: own[n] + s * direction[n] for n in own}) for s in (step, -step))
+        return (ahead - behind) / (2 * step)
+
+    count = len(next(iter(directions.values())))
+    each = [{name: values[i] for name, values in directions.items()} for i in range(count)]
+    batched = count > 1 and point.network.torch_engine(inputs) == "vmap"
+    try:
+        with plain_kernels():
+            # Under vmap, what does not depend on δ is computed once.
+            return (
+                torch.func.vmap(product)(directions)
+                if batched
+                else torch.stack([*map(product, each)])
+            )
+    except RuntimeError:  # An operation without a forward-mode derivative.
+        return torch.stack([*map(difference, each)])

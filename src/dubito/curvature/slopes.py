@@ -1,0 +1,208 @@
+"""Gradients of each row by itself.
+
+For a linear or convolutional layer they are sums over positions of slope ⊗ input, and one
+backward pass gives the slopes of all rows. Other parameters need a pass for each row.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from dubito.base.batches import Inputs
+from dubito.network import Network, engines, trials
+
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_BUDGET = 2**24
+
+
+class Layer(NamedTuple):
+    """A layer's path in the module, and those of its parameters that are of interest."""
+
+    path: str
+    names: tuple[str, ...]
+
+
+class Signals(NamedTuple):
+    #: `(rows, positions, inputs)`, with a last input of 1 for a bias.
+    inputs: Tensor
+    #: `(rows, K, positions, outputs)`.
+    slopes: Tensor
+
+    def gradients(self) -> Tensor:
+        """`(rows, K, outputs, inputs)`."""
+        return self.slopes.mT @ self.inputs[:, None]
+
+
+@contextlib.contextmanager
+def plain_kernels() -> Iterator[None]:
+    """Turn off the fused operations that have no second or forward-mode derivative."""
+    fast = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with (
+            sdpa_kernel(SDPBackend.MATH),
+            torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
+        ):
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast)
+
+
+@dataclass(frozen=True)
+class Point:
+    """A network at fixed weights."""
+
+    network: Network
+    weights: Tensor
+    buffers: Mapping[str, Tensor]
+
+    def parameters(self, names: Sequence[str]) -> dict[str, Tensor]:
+        tensors = self.network.layout.unflatten(self.weights)
+        return {name: tensors[name] for name in names}
+
+    def holding(self, replaced: Mapping[str, Tensor]) -> contextlib.AbstractContextManager[None]:
+        return self.network.holding(self.weights, {**self.buffers, **replaced})
+
+    def cuts(self, inputs: Inputs, columns: int, extra: int = 0) -> list[slice]:
+        """Slices of rows whose slopes, with `extra` numbers per row and column, fit in memory."""
+        if not inputs.rows:
+            return [slice(None)]
+        per_row = columns * (self.network.activations(inputs) // inputs.rows + extra)
+        rows = max(1, _BUDGET // max(1, per_row))
+        return [slice(start, start + rows) for start in range(0, inputs.rows, rows)]
+
+    @torch.enable_grad()
+    def signals(
+        self,
+        inputs: Inputs,
+        layers: Sequence[Layer],
+        columns: Callable[[Tensor], Tensor],
+        summed: Sequence[str] = (),
+    ) -> tuple[dict[Layer, Signals], dict[str, Tensor]]:
+        """Follow each of `columns(outputs)` back to the layers; a layer not called is left out.
+
+        Also gives the gradients `(K, size)` of the `summed` parameters, summed over the rows.
+        """
+        modules = {layer.path: self.network.module.get_submodule(layer.path) for layer in layers}
+        leaves = {n: p.detach().requires_grad_() for n, p in self.parameters(summed).items()}
+        calls: list[tuple[nn.Module, Tensor, Tensor]] = []
+
+        def record(module: nn.Module, args: Any, kwargs: Any, result: Tensor) -> Tensor:
+            calls.append((module, (*args, *kwargs.values())[0].detach(), result.requires_grad_()))
+            return result.clone()  # An activation may work in place.
+
+        with self.holding(leaves), contextlib.ExitStack() as hooks:
+            for module in modules.values():
+                hooks.enter_context(
+                    module.register_forward_hook(record, with_kwargs=True, prepend=True)
+                )
+            values, made = columns(self.network.run(inputs)), calls.copy()
+            found = _column_gradients(values.sum(0), [*(z for *_, z in made), *leaves.values()])
+
+        signals = {}
+        for layer in layers:
+            own = [
+                (a, g)
+                for (m, a, _), g in zip(made, found, strict=False)
+                if m is modules[layer.path]
+            ]
+            parts = [_by_position(modules[layer.path], layer, a, g, len(values)) for a, g in own]
+            if len(parts) == 1:
+                signals[layer] = parts[0]
+            elif parts:
+                if len({len(part.inputs) for part in parts}) > 1:
+                    parts = [_by_position(modules[layer.path], layer, a, g, 1) for a, g in own]
+                signals[layer] = Signals(
+                    *(torch.cat(side, dim=-2) for side in zip(*parts, strict=True))
+                )
+        totals = zip(leaves, found[len(made) :], strict=True)
+        return signals, {name: total.reshape(len(total), -1) for name, total in totals}
+
+    @torch.enable_grad()
+    def row_by_row(
+        self, inputs: Inputs, names: Sequence[str], columns: Callable[[Tensor, slice], Tensor]
+    ) -> Iterator[dict[str, Tensor]]:
+        """For each row, the gradients `(K, size)`. Inputs that cannot be cut count as one row."""
+        leaves = {name: p.detach().requires_grad_() for name, p in self.parameters(names).items()}
+        for rows in [slice(i, i + 1) for i in range(inputs.rows)] if inputs.rows else [slice(None)]:
+            with self.holding(leaves):
+                values = columns(self.network.run(inputs.take(rows)), rows).flatten()
+                found = _column_gradients(values, list(leaves.values()))
+            yield {name: g.reshape(len(values), -1) for name, g in zip(names, found, strict=True)}
+
+    def layers(self, inputs: Inputs, groups: Sequence[Sequence[str]]) -> dict[Layer, bool]:
+        """The groups of parameters whose layer's signals give their whole gradient, by trial.
+
+        That rules out tied weights and those that are used behind their layer's back. The
+        value says whether the signals keep the rows apart.
+        """
+        candidates = []
+        for names in groups:
+            path = names[0].rpartition(".")[0]
+            module = self.network.module.get_submodule(path)
+            known = type(module).forward in [kind.forward for kind in (nn.Linear, *_CONVOLUTIONS)]
+            plain = {name.rpartition(".")[2] for name in names} <= {"weight", "bias"}
+            if known and plain and getattr(module, "groups", 1) == 1:
+                candidates.append(Layer(path, tuple(names)))
+        if not candidates:
+            return {}
+
+        def columns(outputs: Tensor) -> Tensor:
+            """One column for all rows, and one that the first row alone enters."""
+            mixed = (outputs * torch.randn_like(outputs)).reshape(len(outputs), -1).sum(1)
+            return torch.stack([mixed, mixed * (torch.arange(len(mixed)) == 0).to(mixed)], dim=1)
+
+        names = [name for layer in candidates for name in layer.names]
+        signals, truth = self.signals(trials.few_rows(inputs), candidates, columns, names)
+        verdicts = {}
+        for layer, (a, g) in signals.items():
+            ours = g[:, 0].flatten(0, 1).T @ a.flatten(0, 1)
+            theirs = torch.cat([truth[n][0].reshape(len(ours), -1) for n in layer.names], dim=1)
+            size = theirs.norm().clamp_min(1e-30)
+            if engines.agree(ours / size, theirs / size):
+                verdicts[layer] = bool(inputs.rows) and len(g) == 3 and not g[1:, 1].any()
+        return verdicts
+
+
+def _column_gradients(values: Tensor, sources: Sequence[Tensor]) -> list[Tensor]:
+    """For each source, the gradients of all values: `(K, *source.shape)`."""
+    found = [source.new_zeros(len(values), *source.shape) for source in sources]
+    for k in range(len(values) if values.requires_grad and sources else 0):
+        gradients = torch.autograd.grad(values[k], sources, retain_graph=True, allow_unused=True)
+        for stack, gradient in zip(found, gradients, strict=True):
+            if gradient is not None:
+                stack[k] = gradient
+    return [stack.to(torch.promote_types(stack.dtype, torch.float32)) for stack in found]
+
+
+def _by_position(
+    module: nn.Module, layer: Layer, inputs: Tensor, slopes: Tensor, rows: int
+) -> Signals:
+    inputs = inputs.to(slopes.dtype)
+    if isinstance(module, _CONVOLUTIONS):
+        if inputs.ndim == len(module.kernel_size) + 1:
+            inputs, slopes = inputs[None], slopes[:, None]
+        inputs, slopes = _patches(module, inputs), slopes.movedim(2, -1)
+    rows = rows if inputs.ndim > 1 and len(inputs) == rows else 1
+    slopes = slopes.reshape(len(slopes), rows, -1, slopes.shape[-1]).transpose(0, 1)
+    inputs = inputs.reshape(rows, slopes.shape[2], -1)
+    parts = [
+        inputs if name.endswith("weight") else torch.ones_like(inputs[..., :1])
+        for name in layer.names
+    ]
+    return Signals(torch.cat(parts, dim=-1), slopes)
+
+
+def _patches(module: nn.Conv1d | nn.Conv2d | nn.Conv3d, images: Tensor) -> Tensor:
+    """What the kernel sees at each position: `(rows, *positions, channels, *kernel)`."""
+    mode = "constant" if module.padding_mode == "zeros" else module.padding_mode
+    images = nn.functional.pad(images, module._reversed_padding_repeated_twice, mode)
+    steps = zip(module.kernel_size, module.stride, module.dilation, strict=True)
+    for axis, (size, stride, dilation) in enumerate(steps, start=2):
+        images = images.unfold(axis, dilation * (size - 1) + 1, stride)[..., ::dilation]
+    return images.movedim(1, 1 + len(module.kernel_size))

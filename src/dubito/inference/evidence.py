@@ -1,0 +1,99 @@
+"""Laplace's approximation to the evidence, and the prior and noise that maximise it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+_BINS = 4096
+
+
+class Spectrum(NamedTuple):
+    """Eigenvalues of the curvature, and how often each occurs."""
+
+    values: Tensor
+    counts: Tensor
+
+    @classmethod
+    def of(cls, eigenvalues: Tensor) -> "Spectrum":
+        """Many are pooled in narrow bins, which makes each step of the tuning cheap."""
+        values = eigenvalues.flatten()
+        if len(values) <= _BINS:
+            return cls(values.double().cpu(), torch.ones(len(values), dtype=torch.float64))
+        sums, counts = torch.zeros(2, _BINS, dtype=torch.float64)
+        for piece in values.split(2**22):
+            bins = ((piece.clamp(1e-15, 1e15).log10() + 15) * ((_BINS - 1) / 30)).long().cpu()
+            sums += bins.bincount(piece.double().cpu(), _BINS)
+            counts += bins.bincount(minlength=_BINS)
+        return cls((sums / counts)[counts > 0], counts[counts > 0])
+
+
+class Setting(NamedTuple):
+    #: Of the prior, for each block.
+    precisions: Tensor
+    #: The factor on the noise precision at which the curvature was computed.
+    sharpness: float
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """log Z = log p(data | θ₀) - Σ λ‖θ₀ - mean‖²/2 - Σ log(1 + eigenvalue/λ)/2, at a fixed θ₀.
+
+    Attributes:
+        squares: ‖θ₀ - mean‖² for each block.
+        misfit: Σ (residual/sd)² over the `elements` targets where the noise is inferred, else 0.
+    """
+
+    spectra: Sequence[Spectrum]
+    squares: Tensor
+    log_likelihood: float
+    misfit: float
+    elements: int
+
+    def log_occam_factor(self, setting: Setting) -> float:
+        pairs = zip(self.spectra, setting.precisions, strict=True)
+        terms = (
+            s.counts @ (setting.sharpness * s.values / precision).log1p() for s, precision in pairs
+        )
+        return -0.5 * float(sum(terms))
+
+    def log_evidence(self, setting: Setting) -> float:
+        sharpness = setting.sharpness
+        fit = (
+            self.log_likelihood
+            + (self.elements * math.log(sharpness) - (sharpness - 1) * self.misfit) / 2
+        )
+        return fit - float(setting.precisions @ self.squares) / 2 + self.log_occam_factor(setting)
+
+    def maximised(self, start: Setting, groups: Tensor | None, *, noise: bool) -> Setting:
+        """By MacKay's updates. Blocks with the same number in `groups` share a precision.
+
+        With γ = Σ eigenvalue/(eigenvalue + λ), the number of directions that the data
+        determine, λ = γ/‖θ₀‖² and the noise variance is ‖residuals‖²/(targets - γ).
+        """
+        precisions, sharpness = start
+        values = torch.cat([spectrum.values for spectrum in self.spectra])
+        counts = torch.cat([spectrum.counts for spectrum in self.spectra])
+        blocks = torch.repeat_interleave(torch.tensor([len(s.values) for s in self.spectra]))
+        for _ in range(500):
+            before = Setting(precisions, sharpness)
+            determined = counts * values / (values + precisions[blocks] / sharpness)
+            if groups is not None:
+                gamma, squares = groups[blocks].bincount(determined), groups.bincount(self.squares)
+                # The evidence is indifferent to a layer that is unused, or all zero.
+                best = (gamma / squares).clamp(1e-8, 1e10)[groups]
+                precisions = best.where(((gamma > 0) & (squares > 0))[groups], precisions)
+            if noise:
+                # In this form it stays positive where γ overestimates the number of targets.
+                sharpness = min(
+                    1e8, self.elements / (self.misfit + float(determined.sum()) / sharpness + 1e-30)
+                )
+            moved = (precisions / before.precisions).log().abs().max() + abs(
+                math.log(sharpness / before.sharpness)
+            )
+            if moved < 1e-8:
+                break
+        return Setting(precisions, sharpness)

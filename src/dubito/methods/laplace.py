@@ -1,0 +1,190 @@
+"""The Laplace approximation (MacKay 1992), around the model's own weights."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from dubito.base.memory import require_memory
+from dubito.base.run import Run
+from dubito.checks import Check, judge
+from dubito.curvature.estimation import Kind, Structure
+from dubito.errors import InputError
+from dubito.inference import fit_checks
+from dubito.inference.beliefs import Empirical
+from dubito.inference.evidence import Setting
+from dubito.inference.expansion import Expansion, Style
+from dubito.inference.flat_prior import FlatPrior
+from dubito.inference.posterior import NetworkPosterior
+from dubito.inference.problem import Problem
+from dubito.inference.selection import chosen_weights
+from dubito.inference.target import Target
+from dubito.inference.training import train
+from dubito.likelihoods import Gaussian
+from dubito.methods.method import Method
+
+#: The exact Hessian takes a backward pass for each weight.
+_MAX_HESSIAN_WEIGHTS = 20_000
+#: The share of the model's gain over a constant that the spread may cost on training rows.
+_TOLERATED_LOSS = 0.1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Laplace(Method):
+    """N(θ₀, (H + λI)⁻¹), where θ₀ are a trained model's weights and H is the NLL's curvature.
+
+    With no prior given, λ and any Gaussian noise maximise the evidence, or else the likelihood of
+    validation data. The posterior has `log_evidence` and `log_occam_factor`, and for classes
+    `log_ratio_to_null`.
+
+    Args:
+        structure: "kfac" is Kronecker-factored in linear and convolutional layers, and diagonal
+            elsewhere.
+        curvature: The generalised Gauss-Newton matrix, the exact Hessian, or the empirical Fisher.
+        weights: "all", "last_layer", or shell patterns over parameter names. Others stay fixed.
+        per_layer: Tune a prior precision for each layer.
+        linearised: Predict with f(θ₀) + J(θ - θ₀). Running drawn weights through the network
+            itself often underfits badly (Immer et al. 2021).
+        draws: Of the outputs; an even number. None means 100, or 32 for very large models.
+        refits: How often to train θ₀ to the mode of the tuned prior, and tune again.
+        temperature: Multiplies the covariance.
+    """
+
+    structure: Structure = "kfac"
+    curvature: Kind = "ggn"
+    weights: str | Sequence[str] = "all"
+    per_layer: bool = False
+    linearised: bool = True
+    draws: int | None = None
+    refits: int = 0
+    temperature: float = 1.0
+
+    _needs_trained_model = True
+
+    def __post_init__(self) -> None:
+        self._choice("structure", "kfac", "diag", "full")
+        self._choice("curvature", "ggn", "hessian", "empirical")
+        self._flag("per_layer", "linearised")
+        self._whole("draws", at_least=2)
+        self._whole("refits", at_least=0)
+        self._real("temperature", above=0)
+        if isinstance(self.weights, list):
+            object.__setattr__(self, "weights", tuple(self.weights))
+        if (self.draws or 0) % 2:
+            raise InputError(
+                f"Laplace's draws is {self.draws}. They come in pairs, so make it even."
+            )
+        if self.curvature == "hessian" and self.structure == "kfac":
+            raise InputError('the Hessian has no Kronecker form. Add structure="full" or "diag".')
+        if self.per_layer and self.structure == "full":
+            raise InputError('per_layer needs a block for each layer: structure="kfac" or "diag".')
+        if self.refits and self.weights != "all":
+            raise InputError('refits trains all weights, so it needs weights="all".')
+
+    def _fit(self, problem: Problem, run: Run) -> NetworkPosterior:
+        if len(problem.starts) > 1:
+            raise InputError("Laplace takes one model. For a list use db.Ensemble(db.Laplace()).")
+        names = chosen_weights(problem, self.weights)
+        size = sum(problem.network.layout.shapes[name].numel() for name in names)
+        self._require_room(problem, size)
+        for _ in range(self.refits):
+            expansion = self._expansion(problem, names, run)
+            problem = _refitted(
+                problem, expansion.posterior(expansion.by_evidence(self.per_layer)), run
+            )
+        expansion = self._expansion(problem, names, run)
+        setting, checks = expansion.by_evidence(self.per_layer), list(expansion.checks)
+        if problem.unseen:
+            setting = _best_on_validation(expansion, setting)
+        else:
+            setting, kept = _keeping_quality(expansion, setting)
+            checks += kept
+        checks += fit_checks.looks_trained(problem)
+        return replace(expansion.posterior(setting), checks=tuple(checks))
+
+    def _expansion(self, problem: Problem, names: list[str], run: Run) -> Expansion:
+        style = Style(self, self.linearised, self.draws, self.temperature, run.child("draws").seed)
+        return Expansion(problem, names, self.structure, self.curvature, style, run)
+
+    def _require_room(self, problem: Problem, size: int) -> None:
+        if self.curvature == "hessian" and size > _MAX_HESSIAN_WEIGHTS:
+            raise InputError(
+                f"the exact Hessian of {size:,} weights takes as many backward passes a batch. "
+                'Use curvature="ggn", or fewer weights, such as weights="last_layer".'
+            )
+        if self.structure == "full":
+            require_memory(
+                5 * 8 * size**2,  # The matrix, its eigenvectors and the solver's room, in float64.
+                problem.network.placement.device,
+                f"the matrices of full curvature for {size:,} weights",
+                'Use structure="kfac", or weights="last_layer".',
+            )
+
+
+def _refitted(problem: Problem, tuned: NetworkPosterior, run: Run) -> Problem:
+    likelihood, points = problem.likelihood, tuned.draws
+    if points.log_noise.numel():
+        likelihood = Gaussian(noise_sd=points.log_noise[0].exp().tolist())
+    start = replace(points, log_noise=points.log_noise[:, :0])
+    fixed = replace(problem, likelihood=likelihood, starts=start, validation=None)
+    prior = FlatPrior.over(problem.network.layout, tuned.prior)
+    target = Target(fixed, prior, for_mode=True, threads=run.threads)
+    trained, _ = train(target, start, run, epochs=None, learning_rate=None)
+    return replace(problem, starts=replace(trained, log_noise=points.log_noise))
+
+
+def _best_on_validation(expansion: Expansion, setting: Setting) -> Setting:
+    """Search a factor on the prior's precision, and then one on the noise's."""
+    problem = expansion.problem
+
+    def nll(candidate: Setting) -> float:
+        return fit_checks.mean_nll(expansion.posterior(candidate), problem.unseen)
+
+    if problem.prior is None:
+        setting = _descend(
+            nll, lambda factor, s=setting: s._replace(precisions=factor * s.precisions), 10
+        )
+    if problem.starts.log_noise.numel():
+        setting = _descend(
+            nll, lambda factor, s=setting: s._replace(sharpness=factor * s.sharpness), 2
+        )
+    return setting
+
+
+def _descend(
+    loss: Callable[[Setting], float], at: Callable[[float], Setting], stride: float
+) -> Setting:
+    """Walk downhill in ever smaller factors, for as long as a step is worth taking."""
+    factor, least = 1.0, loss(at(1.0))
+    for step in (stride, 1 / stride, stride**0.5, stride**-0.5, stride**0.25, stride**-0.25):
+        for _ in range(8):
+            if not (value := loss(at(factor * step))) < least - 1e-4:
+                break
+            factor, least = factor * step, value
+    return at(factor)
+
+
+def _keeping_quality(expansion: Expansion, setting: Setting) -> tuple[Setting, list[Check]]:
+    """Narrow a prior of our own choice until the posterior predicts training rows nearly as well.
+
+    The evidence assumes that θ₀ is the mode and that the curvature is exact. Where it is far
+    from either, it can choose a spread that swamps the model.
+    """
+    problem = expansion.problem
+    rows = fit_checks.some_rows(problem.sample, 128)
+    posterior = expansion.posterior(setting)
+    own = fit_checks.mean_nll(replace(posterior, belief=Empirical()), rows)
+    gain = fit_checks.constant_nll(problem) - own
+    if not gain > 0.01:
+        return setting, []
+    factor = 1.0
+    while (lost := (fit_checks.mean_nll(posterior, rows) - own) / gain) > _TOLERATED_LOSS:
+        if problem.prior is not None or factor > 1e9:
+            break
+        # Small losses are in proportion to the variance.
+        factor *= min(100, max(2, lost / _TOLERATED_LOSS))
+        posterior = expansion.posterior(setting._replace(precisions=factor * setting.precisions))
+    kept = min(1, max(0, 1 - lost))
+    finding = f"On training rows it keeps {kept:.0%} of the model's gain over a constant"
+    finding += "." if factor == 1 else f", with {factor:,.0f} times the evidence's prior precision."
+    remedy = "The posterior is too wide. Leave the prior to be tuned, or give validation data."
+    check = judge("spread", kept, finding, remedy, warn=lost > 0.5)
+    return setting._replace(precisions=factor * setting.precisions), [check]
