@@ -62,7 +62,7 @@ class Estimator:
         found = {} if request.kind == "hessian" else point.layers(first.inputs, request.groups)
         whole = request.structure == "full" and not first.divisible
         self._layers = {
-            l: rows
+            layer: rows
             for layer, rows in found.items()
             if (rows or request.structure == "kfac") and not whole
         }
