@@ -4,24 +4,27 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from dubito import likelihoods, priors
+    from dubito import likelihoods, optim, priors
     from dubito.checks import Check
     from dubito.errors import FitError, InputError, TrustWarning
     from dubito.evaluation import evaluate
     from dubito.fitting import fit
     from dubito.inference.posterior import Posterior
     from dubito.loading import load
-    from dubito.methods import MAP, MCLMC, Ensemble, Laplace
+    from dubito.methods import MAP, MCLMC, SWA, SWAG, Ensemble, Laplace, MCDropout
     from dubito.predictive import Predictive
 
 __all__ = [
     "MAP",
     "MCLMC",
+    "SWA",
+    "SWAG",
     "Check",
     "Ensemble",
     "FitError",
     "InputError",
     "Laplace",
+    "MCDropout",
     "Posterior",
     "Predictive",
     "TrustWarning",
@@ -29,6 +32,7 @@ __all__ = [
     "fit",
     "likelihoods",
     "load",
+    "optim",
     "priors",
 ]
 
@@ -40,6 +44,9 @@ _HOMES = {
     "InputError": "errors",
     "Laplace": "methods",
     "MAP": "methods",
+    "MCDropout": "methods",
+    "SWA": "methods",
+    "SWAG": "methods",
     "MCLMC": "methods",
     "Posterior": "inference.posterior",
     "Predictive": "predictive",

@@ -82,6 +82,8 @@ def _restored(
     )
     if isinstance(likelihood, likelihoods.Categorical):
         likelihood = replace(likelihood, **header["resolved"])
+    if header["kind"] != "draws" and header["trainable"] != list(network.layout.shapes):
+        raise InputError("the model declares its parameters in another order than the saved one.")
     stored_prior = rebuild(header["prior"], _classes(priors))
     device, dtype = network.placement.device, network.layout.dtype
     return NetworkPosterior(

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dubito.base import storage
 from dubito.base.batches import Inputs
+from dubito.errors import InputError
 from dubito.inference.draws import Draws
 from dubito.network import Network
 
@@ -40,6 +41,9 @@ class Belief(ABC):
 
     @abstractmethod
     def sample(self, network: Network, points: Draws, count: int, seed: int) -> Draws: ...
+
+    def log_density(self, weights: Tensor) -> Tensor:
+        raise InputError("only a SWAG posterior has a log_density.")
 
     def stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """JSON and tensors."""

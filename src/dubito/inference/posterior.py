@@ -81,6 +81,10 @@ class Posterior(ABC):
     def to(self, device: str | torch.device) -> Self:
         """This posterior on another device."""
 
+    def log_density(self, state: Mapping[str, Tensor]) -> float:
+        """Of the trainable weights in a state dict, under a SWAG posterior."""
+        raise InputError("only a SWAG posterior has a log_density.")
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file, which replaces an existing one only when it is complete."""
         storage.write(as_path(path), *self._stored())
@@ -133,6 +137,13 @@ class NetworkPosterior(Posterior):
         return [
             self.network.state_dict(draws.weights[i], draws.buffers_of(i)) for i in range(count)
         ]
+
+    def log_density(self, state: Mapping[str, Tensor]) -> float:
+        layout = self.network.layout
+        for name, shape in layout.shapes.items():
+            if name not in state or state[name].shape != shape:
+                raise InputError(f"the state dict has no {name} of shape {tuple(shape)}.")
+        return self.belief.log_density(layout.flatten(state).to(self.draws.weights)[None]).item()
 
     def to(self, device: str | torch.device) -> Self:
         try:

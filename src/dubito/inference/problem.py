@@ -116,6 +116,18 @@ class Problem:
             )
         return len(self.starts)
 
+    def require_one_model(self, method: str) -> None:
+        if len(self.starts) > 1:
+            raise InputError(
+                f"{method} takes one model. For a list use db.Ensemble(db.{method}())."
+            )
+
+    def with_fitted_noise(self, draw: Draws) -> Draws:
+        """The draw, with the noise level that its own residuals suggest."""
+        state = self.network.layout.unflatten(draw.weights[0]) | draw.buffers_of(0)
+        fitted = _start(self.network, self.likelihood, self.sample, state, list(draw.buffers))
+        return replace(draw, log_noise=fitted.log_noise)
+
     def starting_point(self, index: int, run: Run, *, redraw: bool) -> Draws:
         """A listed model; or the model itself for the first, and fresh weights for the rest."""
         if index < len(self.starts):

@@ -17,7 +17,6 @@ from dubito.inference.target import Target
 from dubito.network.engines import Engine
 from dubito.samplers.adam import Adam, cosine_decay
 
-DEFAULT_STEPS = 2000
 _RATES = (1e-1, 1e-2, 1e-3, 1e-4)
 #: How often a run stops to look at the validation data.
 _LOOKS = 40
@@ -41,7 +40,7 @@ def train(
     if epochs == 0:
         return starts, engine
     batches = 1 if whole else problem.batches
-    steps = batches * (max(10, math.ceil(DEFAULT_STEPS / batches)) if epochs is None else epochs)
+    steps = default_steps(batches) if epochs is None else batches * epochs
     trial_steps = 0 if learning_rate else math.ceil(steps / 20)
     groups = [starts] if whole else [starts[i : i + 1] for i in range(len(starts))]
 
@@ -55,6 +54,11 @@ def train(
                     rates = trainer.best_rates(trial_steps)
                 trained.append(trainer.train(rates, steps, stop_early=epochs is None))
     return Draws.join(trained), engine
+
+
+def default_steps(batches: int) -> int:
+    """Whole epochs: 2,000 steps or 10 epochs, whichever is more."""
+    return batches * max(10, math.ceil(2000 / batches))
 
 
 def log_likelihood(problem: Problem, draws: Draws, batches: Iterable[Batch]) -> Tensor:
@@ -125,7 +129,7 @@ class _Trainer:
         adam = Adam(target.position(self.start))
         buffers = {name: values.clone() for name, values in self.start.buffers.items()}
         own = {name: values[0] for name, values in buffers.items()}
-        batches = _endless(target.problem)
+        batches = endless(target.problem)
         for stretch in (rates[:, None] * cosine_decay(steps)).split(
             math.ceil(steps / looks), dim=1
         ):
@@ -140,7 +144,7 @@ class _Trainer:
             yield target.draws(adam.position, buffers).map(torch.clone)
 
 
-def _endless(problem: Problem) -> Iterator[Batch]:
+def endless(problem: Problem) -> Iterator[Batch]:
     # BatchNorm cannot train on one row, which is what a loader's last batch may hold.
     least = 2 if problem.starts.buffers and problem.sample[0].divisible else 1
     while True:

@@ -80,8 +80,7 @@ class Laplace(Method):
             raise InputError('refits trains all weights, so it needs weights="all".')
 
     def _fit(self, problem: Problem, run: Run) -> NetworkPosterior:
-        if len(problem.starts) > 1:
-            raise InputError("Laplace takes one model. For a list use db.Ensemble(db.Laplace()).")
+        problem.require_one_model("Laplace")
         names = chosen_weights(problem, self.weights)
         size = sum(problem.network.layout.shapes[name].numel() for name in names)
         self._require_room(problem, size)

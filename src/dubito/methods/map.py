@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from dubito.base.run import Run
-from dubito.errors import InputError
 from dubito.inference.flat_prior import DEFAULT_PRIOR, FlatPrior
 from dubito.inference.posterior import NetworkPosterior
 from dubito.inference.problem import Problem
@@ -31,8 +30,7 @@ class MAP(Method):
         self._real("learning_rate", above=0)
 
     def _fit(self, problem: Problem, run: Run) -> NetworkPosterior:
-        if len(problem.starts) > 1:
-            raise InputError("MAP trains one model. For a list of models use db.Ensemble().")
+        problem.require_one_model("MAP")
         if problem.prior is None and self.epochs is None:
             # Left to choose, we stop early: under a broad prior the mode learns rows by heart.
             problem = problem.with_own_validation(run)

@@ -15,12 +15,16 @@ from dubito.network.layout import tensors_of
 Output = int | str | Callable[[Any], Tensor] | None
 
 
-def private_copy(model: nn.Module) -> nn.Module:
-    """All work is done on a copy, which is why the user's model never changes."""
+def unwrapped(model: nn.Module) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise InputError(f"the model is a {type(model).__name__}. Give a torch.nn.Module.")
     model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
-    model = model.module if isinstance(model, nn.DataParallel) else model
+    return model.module if isinstance(model, nn.DataParallel) else model
+
+
+def private_copy(model: nn.Module) -> nn.Module:
+    """All work is done on a copy, which is why the user's model never changes."""
+    model = unwrapped(model)
     if any(nn.parameter.is_lazy(tensor) for tensor in tensors_of(model).values()):
         raise InputError("the model has lazy layers with no weights yet. Call it on a batch first.")
     # deepcopy refuses tensors from an earlier forward pass, as weight_norm and caches leave.

@@ -53,7 +53,7 @@ class Network:
             )
         self.layout = Layout(self.module)
         self.placement = modules.placement_of(self.module)._replace(by_rows=by_rows)
-        self._frozen_statistics = modules.frozen_statistics(self.module)
+        self.frozen_statistics = modules.frozen_statistics(self.module)
         self._shape: trials.Shape | None = None
         self._mlp: Mlp | None = None
         self._torch_engine: Engine | None = None
@@ -117,7 +117,7 @@ class Network:
                 yield
                 return
             self.module.train()
-            for part in self._frozen_statistics:
+            for part in self.frozen_statistics:
                 part.training = False
             try:
                 yield

@@ -1,0 +1,173 @@
+"""SGD at a constant rate, and the posterior that its iterates describe."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from dubito.base.batches import Inputs
+from dubito.base.run import Run
+from dubito.inference import fit_checks
+from dubito.inference.beliefs import Belief, Empirical, Outputs
+from dubito.inference.draws import Draws
+from dubito.inference.flat_prior import DEFAULT_PRIOR, FlatPrior
+from dubito.inference.problem import Problem
+from dubito.inference.target import Target
+from dubito.inference.training import endless, log_likelihood
+from dubito.network import Network
+from dubito.samplers.iterates import LowRank
+
+MOMENTUM = 0.9
+_RATES = [10 ** (power / 2) for power in range(-12, 1)]
+_TRIAL_STEPS = 40
+TRIAL_WORK = len(_RATES) * _TRIAL_STEPS
+#: The share of the model's gain over a constant that SGD's jitter may cost on training rows.
+_TOLERATED_LOSS = 0.1
+
+
+class Descent:
+    """SGD with momentum on the mean loss, the prior being its weight decay. The noise is fixed."""
+
+    def __init__(self, problem: Problem) -> None:
+        flat = FlatPrior.over(problem.network.layout, problem.prior or DEFAULT_PRIOR)
+        self._problem, self._target = problem, Target(problem, flat, for_mode=True)
+        self._position = self._target.position(problem.starts)
+        self._velocity = torch.zeros_like(self._position)
+        self._buffers = {name: values.clone() for name, values in problem.starts.buffers.items()}
+        self._batches = endless(problem)
+
+    def advance(self, steps: int, rate: float, show: Callable[[int], None]) -> Draws:
+        own, size = (
+            {name: values[0] for name, values in self._buffers.items()},
+            self._problem.network.layout.size,
+        )
+        for _ in range(steps):
+            gradient = self._target.minibatch_gradient(self._position, own, next(self._batches))
+            self._velocity.mul_(MOMENTUM).add_(gradient, alpha=1 / self._problem.rows)
+            self._position[:, :size] += rate * self._velocity[:, :size]
+            show(1)
+        return self._target.draws(self._position, self._buffers).map(torch.clone)
+
+
+def largest_safe_rate(problem: Problem, show: Callable[[int], None]) -> float:
+    """The posterior widens with the rate, so take the largest that keeps the model's quality."""
+    rows = fit_checks.some_rows(problem.sample, 512)
+    per_row = sum(int(problem.likelihood.observed(b.targets).sum()) for b in rows) / sum(
+        b.rows for b in rows
+    )
+
+    def nll(draws: Draws) -> float:
+        return -log_likelihood(problem, draws, rows).item() / max(per_row, 1e-9)
+
+    best, constant, chosen = nll(problem.starts), fit_checks.constant_nll(problem), _RATES[0]
+    for index, rate in enumerate(_RATES):
+        descent = Descent(problem)
+        # The worse of two looks, since one may catch a swinging run at a lucky moment.
+        loss = max(nll(descent.advance(_TRIAL_STEPS // 2, rate, show)) for _ in range(2))
+        if not loss <= best + _TOLERATED_LOSS * max(constant - best, 0.1):
+            show((len(_RATES) - index - 1) * _TRIAL_STEPS)
+            break
+        best, chosen = min(best, loss), rate
+    return chosen
+
+
+def schedule(epoch: int, start: int, initial: float, final: float) -> float:
+    """The initial rate up to half of `start`, then a line down to the final one at nine tenths.
+
+    >>> [schedule(epoch, 10, 1.0, 0.0) for epoch in (5, 7, 9)]
+    [1.0, 0.5, 0.0]
+    """
+    share = min(1, max(0, (10 * epoch - 5 * start) / (4 * start))) if start else 1
+    return initial + share * (final - initial)
+
+
+@torch.no_grad()
+def with_own_statistics(problem: Problem, weights: Tensor, run: Run) -> Draws:
+    """Draws whose BatchNorm statistics come from a pass over the data with their own weights."""
+    draws = Draws(
+        weights,
+        problem.starts.log_noise.expand(len(weights), -1).clone(),
+        {
+            name: own.expand(len(weights), *own.shape[1:]).clone()
+            for name, own in problem.starts.buffers.items()
+        },
+    )
+    network = problem.network
+    norms: list[Any] = [
+        part
+        for path, part in network.module.named_modules()
+        if f"{path}.running_mean".lstrip(".") in draws.buffers
+        and part not in network.frozen_statistics
+    ]
+    if norms:
+        with run.stage("BatchNorm statistics", len(draws)) as show:
+            for index in range(len(draws)):
+                with network.holding(weights[index], draws.buffers_of(index)):
+                    _recount(network, norms, problem)
+                show(1)
+    return draws
+
+
+def _recount(network: Network, norms: list[nn.BatchNorm1d], problem: Problem) -> None:
+    momenta, seen = [norm.momentum for norm in norms], 0
+    try:
+        for batch in problem.data.batches(shuffle=True):
+            if batch.rows > 1 or not batch.divisible:
+                seen += batch.rows
+                for norm in norms:
+                    # A mean weighted by rows, in which the first batch replaces the old values.
+                    norm.training, norm.momentum = True, batch.rows / seen
+                network.run(batch.inputs)
+    finally:
+        for norm, momentum in zip(norms, momenta, strict=True):
+            norm.training, norm.momentum = False, momentum
+
+
+def evidence_estimates(
+    problem: Problem, gaussian: LowRank, centre: Draws, draws: Draws
+) -> dict[str, float]:
+    """Three estimates of log p(data), at the given noise: see `SWAG`."""
+    both = Draws.join([centre, draws])
+    prior = FlatPrior.over(problem.network.layout, problem.prior or DEFAULT_PRIOR)
+    log_joint = problem.rows * log_likelihood(problem, both, problem.data) + prior.log_prob(
+        both.weights
+    )
+    log_q = gaussian.log_prob(both.weights)
+    # At the mean, -log q is (D/2) log 2π + log det Σ/2; the entropy is D/2 more.
+    log_weights = (log_joint - log_q)[1:]
+    estimates = {
+        "log_evidence": log_joint[0] - log_q[0],
+        "log_evidence_bound": log_joint[1:].mean() - log_q[0] + len(gaussian.mean) / 2,
+        "log_evidence_importance": log_weights.logsumexp(0) - math.log(len(draws)),
+        "importance_ess": 1 / log_weights.softmax(0).square().sum(),
+    }
+    return {name: value.item() for name, value in estimates.items() if value.isfinite()}
+
+
+@dataclass(frozen=True)
+class Iterates(Belief):
+    """The stored points are draws from this Gaussian, each with its BatchNorm statistics."""
+
+    kind = "swag"
+    gaussian: LowRank
+
+    def outputs(self, network: Network, points: Draws, inputs: Inputs) -> Outputs:
+        return Empirical().outputs(network, points, inputs)
+
+    def sample(self, network: Network, points: Draws, count: int, seed: int) -> Draws:
+        if points.buffers:  # A fresh draw's statistics would need the data.
+            return Empirical().sample(network, points, count, seed)
+        return Draws(self.gaussian.sample(count, seed), points.log_noise[:1].expand(count, -1), {})
+
+    def log_density(self, weights: Tensor) -> Tensor:
+        return self.gaussian.log_prob(weights)
+
+    def stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        return {}, vars(self.gaussian)
+
+    @classmethod
+    def restore(cls, header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Self:
+        return cls(LowRank(**tensors))

@@ -1,0 +1,185 @@
+"""Stochastic weight averaging (Izmailov et al. 2018) and its Gaussian (Maddox et al. 2019)."""
+
+from abc import abstractmethod
+from dataclasses import dataclass, replace
+
+from dubito.base.memory import require_memory
+from dubito.base.run import Run, seeded
+from dubito.checks import Check, judge
+from dubito.errors import FitError, InputError
+from dubito.inference import averaging, fit_checks
+from dubito.inference.draws import Draws
+from dubito.inference.flat_prior import DEFAULT_PRIOR
+from dubito.inference.posterior import NetworkPosterior
+from dubito.inference.problem import Problem
+from dubito.methods.method import Method
+from dubito.samplers.iterates import Moments
+
+_EPOCHS = 30
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Averaging(Method):
+    epochs: int | None = None
+    start: int | None = None
+    learning_rate: float | None = None
+    initial_rate: float | None = None
+
+    _needs_trained_model = True
+
+    def __post_init__(self) -> None:
+        self._whole("epochs", at_least=2)
+        self._whole("start", at_least=0)
+        self._real("learning_rate", "initial_rate", above=0)
+        if (self.start or 0) > (self.epochs or _EPOCHS) - 2:
+            raise InputError(
+                f"start is {self.start}, which leaves fewer than two epochs to average."
+            )
+
+    @property
+    def _rank(self) -> int:
+        return 0
+
+    @abstractmethod
+    def _from_moments(self, problem: Problem, moments: Moments, run: Run) -> NetworkPosterior: ...
+
+    def _fit(self, problem: Problem, run: Run) -> NetworkPosterior:
+        problem.require_one_model(type(self).__name__)
+        with seeded(run.child("batches").seed, problem.network.placement.device):
+            rate = self.learning_rate
+            if rate is None:
+                with run.stage("Finding a learning rate", averaging.TRIAL_WORK) as show:
+                    rate = averaging.largest_safe_rate(problem, show)
+            # A rate that passed its short trial may still diverge in the long run.
+            for factor in (1, 0.3, 0.1) if self.learning_rate is None else (1,):
+                if moments := self._collect(problem, factor * rate, run):
+                    posterior = self._from_moments(problem, moments, run)
+                    finding = f"SGD took {moments.count} snapshots at a learning rate of {factor * rate:.2g}."
+                    used = Check("learning_rate", factor * rate, "ok", finding)
+                    return replace(posterior, checks=(used, *posterior.checks))
+        raise FitError(
+            f"SGD diverged at a learning rate of {factor * rate:.2g}. Lower learning_rate."
+        )
+
+    def _collect(self, problem: Problem, rate: float, run: Run) -> Moments | None:
+        epochs = self.epochs or _EPOCHS
+        start = min(epochs // 3, epochs - 2) if self.start is None else self.start
+        steps = problem.batches if self.epochs else min(200, max(10, problem.batches))
+        descent, moments = (
+            averaging.Descent(problem),
+            Moments.empty(problem.starts.weights[0], self._rank),
+        )
+        with run.stage("Averaging", epochs * steps) as show:
+            for epoch in range(epochs):
+                current = averaging.schedule(epoch, start, self.initial_rate or rate, rate)
+                weights = descent.advance(steps, current, show).weights[0]
+                if not weights.square().sum().isfinite():
+                    return None
+                if epoch >= start:
+                    moments.add(weights)
+        return moments
+
+    def _at_the_mean(self, problem: Problem, moments: Moments, run: Run) -> NetworkPosterior:
+        centre = averaging.with_own_statistics(problem, moments.mean[None], run)
+        return NetworkPosterior(
+            method=self,
+            likelihood=problem.likelihood,
+            prior=problem.prior or DEFAULT_PRIOR,
+            engine="loop",
+            network=problem.network,
+            draws=problem.with_fitted_noise(centre),
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SWA(_Averaging):
+    """The mean of SGD's iterates: one draw, and so no epistemic uncertainty.
+
+    Args:
+        epochs: Of SGD, with a snapshot after each from `start` on. None means 30, each of 10 to
+            200 steps.
+        start: None means after a third of the epochs.
+        learning_rate: While averaging. None finds the largest that keeps the model's quality.
+        initial_rate: Until half-way to `start`, from where it falls to `learning_rate`.
+    """
+
+    def _from_moments(self, problem: Problem, moments: Moments, run: Run) -> NetworkPosterior:
+        return self._at_the_mean(problem, moments, run)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SWAG(_Averaging):
+    """N(mean, scale (diag v + D Dᵀ/(rank - 1))), from SGD's iterates. Settings are as for `SWA`.
+
+    It describes the iterates, not the Bayes posterior: the spread grows with the learning rate.
+    The posterior has `log_density`, and in `estimates` three of the log evidence: "log_evidence"
+    in Laplace's style, "log_evidence_bound" from below, and "log_evidence_importance", which is
+    biased low and rests on "importance_ess" draws.
+
+    Args:
+        rank: How many of the last deviations D to keep; 0 makes it diagonal.
+        scale: None means 1/2, as both terms estimate the same variances, or 1 if diagonal. With
+            validation data it is the best of that, a quarter of it and four times it.
+        draws: Each with BatchNorm statistics of its own.
+    """
+
+    rank: int = 20
+    scale: float | None = None
+    draws: int = 30
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._whole("rank", at_least=0)
+        self._whole("draws", at_least=2)
+        self._real("scale", above=0)
+        if self.rank == 1:
+            raise InputError("SWAG's rank is 1. It must be at least 2, or 0 for a diagonal.")
+
+    @property
+    def _rank(self) -> int:
+        return self.rank
+
+    def _fit(self, problem: Problem, run: Run) -> NetworkPosterior:
+        weights = problem.starts.weights
+        require_memory(
+            2 * (self.rank + self.draws + 4) * weights.shape[1] * weights.element_size(),
+            weights.device,
+            f"{self.rank} deviations and {self.draws} draws of {weights.shape[1]:,} weights",
+            "Lower rank and draws, or freeze layers.",
+        )
+        return super()._fit(problem, run)
+
+    def _from_moments(self, problem: Problem, moments: Moments, run: Run) -> NetworkPosterior:
+        centre = self._at_the_mean(problem, moments, run)
+        problem = replace(problem, starts=centre.draws)
+
+        def with_scale(scale: float) -> tuple[NetworkPosterior, averaging.Iterates]:
+            belief = averaging.Iterates(moments.gaussian(scale))
+            weights = belief.gaussian.sample(self.draws, run.child("draws").seed)
+            draws: Draws = averaging.with_own_statistics(problem, weights, run)
+            return replace(centre, draws=draws, belief=belief), belief
+
+        scale = self.scale or (0.5 if self.rank else 1.0)
+        if self.scale is None and problem.unseen:
+            scale = min(
+                (scale, scale / 4, 4 * scale),
+                key=lambda s: fit_checks.mean_nll(with_scale(s)[0], problem.unseen),
+            )
+        posterior, belief = with_scale(scale)
+        estimates = averaging.evidence_estimates(
+            problem, belief.gaussian, centre.draws, posterior.draws
+        )
+        return replace(posterior, estimates=estimates, checks=(_moved(moments, scale),))
+
+
+def _moved(moments: Moments, scale: float) -> Check:
+    ratio = (
+        (moments.squares.sum() / moments.count).sqrt() / moments.mean.norm().clamp_min(1e-30)
+    ).item()
+    return judge(
+        "spread",
+        ratio,
+        f"The snapshots vary by {ratio:.2%} of the weights' size; the covariance has scale {scale:g}.",
+        "So the epistemic part is near zero. Use a higher, constant learning rate, or smaller batches.",
+        warn=ratio < 1e-5,
+    )

@@ -1,0 +1,139 @@
+"""Finds a module's dropout, takes over its masks, and adds dropout where there is none."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from dubito.base.batches import Inputs
+from dubito.network.network import Network
+
+Kind = Literal["bernoulli", "gaussian", "concrete"]
+#: Given a site's number, its input, its own rate and the mask's shape, the input's new value.
+Masker = Callable[[int, Tensor, float, tuple[int, ...]], Tensor | None]
+
+_WEIGHT_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_BY_CHANNEL = (functional.dropout1d, functional.dropout2d, functional.dropout3d)
+_CONCRETE_TEMPERATURE = 0.1
+
+
+def mask(kind: Kind, uniform: Tensor, rate: Tensor) -> Tensor:
+    """A factor with mean 1 (nearly, if concrete), from uniform noise and the drop probability.
+
+    >>> mask("bernoulli", torch.tensor([0.1, 0.9]), torch.tensor(0.2))
+    tensor([0.0000, 1.2500])
+    """
+    uniform = uniform.clamp(1e-7, 1 - 1e-7)
+    if kind == "gaussian":
+        return 1 + (rate / (1 - rate)).sqrt() * math.sqrt(2) * (2 * uniform - 1).erfinv()
+    if kind == "concrete":
+        return ((uniform.logit() - rate.logit()) / _CONCRETE_TEMPERATURE).sigmoid() / (1 - rate)
+    return (uniform >= rate) / (1 - rate)
+
+
+class Intercepting(TorchFunctionMode):
+    """Hands each active dropout call to `masker`; where that gives None, torch's own runs.
+
+    nn.Dropout calls the function too. Dropout inside attention and recurrent layers is out of reach.
+    """
+
+    def __init__(self, masker: Masker) -> None:
+        super().__init__()
+        self._masker, self._count = masker, 0
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is functional.dropout or func in _BY_CHANNEL:
+            given = (
+                {"p": 0.5, "training": True}
+                | dict(zip(("input", "p", "training"), args, strict=False))
+                | kwargs
+            )
+            values, rate = given["input"], given["p"]
+            if given["training"] and 0 < rate < 1 and values.ndim:
+                kept = (
+                    values.ndim
+                    if func is functional.dropout
+                    else values.ndim - 1 - _BY_CHANNEL.index(func)
+                )
+                shape = (*values.shape[:kept], *[1] * (values.ndim - kept))
+                site, self._count = self._count, self._count + 1
+                if (result := self._masker(site, values, rate, shape)) is not None:
+                    return values.copy_(result) if given.get("inplace") else result
+        return func(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def added(module: nn.Module, rate: float | None) -> Iterator[None]:
+    """Dropout on the inputs of every linear and convolutional layer, in training mode."""
+
+    def drop(layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        return (functional.dropout(args[0], rate or 0, layer.training), *args[1:]) if args else args
+
+    with contextlib.ExitStack() as hooks:
+        for part in module.modules() if rate else ():
+            if isinstance(part, _WEIGHT_LAYERS):
+                hooks.enter_context(part.register_forward_pre_hook(drop, prepend=True))
+        yield
+
+
+@contextlib.contextmanager
+def active(
+    network: Network, weights: Tensor, buffers: Mapping[str, Tensor], rate: float | None
+) -> Iterator[None]:
+    """The network at these weights, with all dropout on and BatchNorm still in eval mode.
+
+    Training mode is needed beyond nn.Dropout: a layer passes its own mode to the function, and
+    a transformer's fast path skips its dropout in eval mode.
+    """
+    with network.holding(weights, buffers, training=True), added(network.module, rate):
+        for part in network.module.modules():
+            has_state = any(True for _ in part.buffers(recurse=False))
+            if isinstance(part, nn.RReLU) or (has_state and not any(True for _ in part.children())):
+                part.training = False
+        yield
+
+
+@dataclass
+class Site:
+    """One call of dropout."""
+
+    rate: float
+    #: The shape of one row's mask.
+    shape: tuple[int, ...]
+    #: The weight that takes its result directly, if one does.
+    weight: str | None = None
+
+
+@torch.no_grad()
+def find(network: Network, inputs: Inputs, rate: float | None) -> list[Site]:
+    """The calls within reach, in their order."""
+    sites: list[Site] = []
+    results: list[Tensor] = []
+    paths = {part: path for path, part in network.module.named_modules()}
+
+    def record(site: int, values: Tensor, rate: float, shape: tuple[int, ...]) -> Tensor:
+        sites.append(Site(rate, shape[1:]))
+        results.append(values.clone())
+        return results[-1]
+
+    def link(layer: nn.Module, args: tuple[Any, ...]) -> None:
+        name = network.layout.first_names.get(f"{paths[layer]}.weight".lstrip("."))
+        if results and args and args[0] is results[-1] and name in network.layout.shapes:
+            sites[-1].weight = name
+
+    with active(network, network.weights, {}, rate), contextlib.ExitStack() as hooks:
+        for part in paths:
+            if isinstance(part, _WEIGHT_LAYERS):
+                hooks.enter_context(part.register_forward_pre_hook(link))
+        with Intercepting(record):
+            network.run(inputs)
+    return sites

@@ -1,0 +1,104 @@
+"""For people with a training loop of their own."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import nn
+
+from dubito.base.run import Run
+from dubito.base.settings import whole_number
+from dubito.errors import InputError
+from dubito.fitting import fit
+from dubito.inference.posterior import NetworkPosterior, Posterior
+from dubito.inference.problem import Problem
+from dubito.methods import SWAG, Method
+from dubito.network.layout import Layout, tensors_of
+from dubito.network.modules import unwrapped
+from dubito.samplers.iterates import Moments
+
+__all__ = ["SWAGCollector"]
+
+
+class SWAGCollector:
+    """Gathers SWAG's moments. Call `collect` once an epoch, while the rate is high and constant.
+
+    >>> import torch
+    >>> model = nn.Linear(2, 1)
+    >>> collector = SWAGCollector(model)
+    >>> for epoch in range(3):
+    ...     collector.collect()  # after the epoch's training
+    >>> collector.state_dict()["count"]
+    3
+    """
+
+    def __init__(self, model: nn.Module, *, rank: int = 20) -> None:
+        self._model, self._method = unwrapped(model), SWAG(rank=rank)
+        self._layout = Layout(self._model)
+        if not self._layout.size:
+            raise InputError("the model has no trainable parameters. Unfreeze at least one layer.")
+        self._moments = Moments.empty(
+            self._layout.flatten(tensors_of(self._model)), self._method.rank
+        )
+
+    def collect(self) -> None:
+        snapshot = self._layout.flatten(tensors_of(self._model)).to(self._moments.mean)
+        if not snapshot.isfinite().all():
+            raise InputError(
+                "the model's weights hold NaN or infinity, so they were not collected."
+            )
+        self._moments.add(snapshot)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Tensors and numbers only, for `torch.save` beside the optimiser's state."""
+        return vars(self._moments) | {"names": list(self._layout.shapes)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        like = self._moments.mean
+        if state.get("names") != list(self._layout.shapes) or state["mean"].shape != like.shape:
+            raise InputError("the state is not that of a collector for this model.")
+        rank = whole_number("the state's rank", state["rank"], at_least=0)
+        deviations = [deviation.to(like) for deviation in state["deviations"]]
+        self._method = replace(self._method, rank=rank)
+        self._moments = Moments(
+            rank, state["count"], state["mean"].to(like), state["squares"].to(like), deviations
+        )
+
+    def posterior(
+        self, data: Any, *, draws: int = 30, scale: float | None = None, **options: Any
+    ) -> Posterior:
+        """The posterior of `db.SWAG`. The data give BatchNorm statistics, the noise and the checks.
+
+        Args:
+            options: As for `db.fit`, of which `likelihood` is required.
+        """
+        if self._moments.count < 2:
+            raise InputError(
+                f"SWAG needs two snapshots, and collect was called {self._moments.count} times."
+            )
+        method = _Collected(
+            replace(self._method, draws=draws, scale=scale), self._moments, self._layout
+        )
+        return fit(self._model, data, method=method, **options)
+
+
+@dataclass(frozen=True)
+class _Collected(Method):
+    swag: SWAG
+    moments: Moments
+    layout: Layout
+
+    def _fit(self, problem: Problem, run: Run) -> NetworkPosterior:
+        if problem.network.layout.shapes != self.layout.shapes:
+            raise InputError(
+                "the parameters that get a gradient are not those that were collected. "
+                "Freeze the others before making the collector."
+            )
+        mean = self.moments.mean.to(problem.starts.weights)
+        moments = replace(
+            self.moments,
+            mean=mean,
+            squares=self.moments.squares.to(mean),
+            deviations=[d.to(mean) for d in self.moments.deviations],
+        )
+        return self.swag._from_moments(problem, moments, run)
