@@ -29,6 +29,12 @@ def fit_line(method, dtype=torch.float32, **options):
     return db.fit(nn.Linear(1, 1, dtype=dtype), (LINE_X, LINE_Y), method=method, **LINE | options)
 
 
+def line_at_mode():
+    model = nn.Linear(1, 1, dtype=torch.float64)
+    nn.utils.vector_to_parameters(LINE_MEAN.clone(), model.parameters())
+    return model
+
+
 def mlp(*widths, activation=nn.SiLU, bias=True):
     layers = []
     for inputs, outputs in itertools.pairwise(widths):

@@ -235,7 +235,7 @@ def dense_jacobian(
     if not layers or len(signals) < len(layers):
         rows = point.row_by_row(inputs, names, of_row)
         return torch.stack([torch.cat(list(row.values()), dim=1) for row in rows])
-    parts = {}
+    parts: dict[str, Tensor] = {}
     for layer, pair in signals.items():
         widths = [shapes[name].numel() // pair.slopes.shape[-1] for name in layer.names]
         parts.update(zip(layer.names, pair.gradients().split(widths, dim=-1), strict=True))

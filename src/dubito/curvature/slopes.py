@@ -146,9 +146,9 @@ class Point:
             path = names[0].rpartition(".")[0]
             module = self.network.module.get_submodule(path)
             known = type(module).forward in [kind.forward for kind in (nn.Linear, *_CONVOLUTIONS)]
-            plain = {name.rpartition(".")[2] for name in names} <= {"weight", "bias"}
+            plain = tuple(name for name in names if name.rpartition(".")[2] in ("weight", "bias"))
             if known and plain and getattr(module, "groups", 1) == 1:
-                candidates.append(Layer(path, tuple(names)))
+                candidates.append(Layer(path, plain))
         if not candidates:
             return {}
 

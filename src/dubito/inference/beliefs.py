@@ -108,7 +108,8 @@ class Mixture(Belief):
         return Draws.join(parts)[torch.randperm(count, generator=generator)]
 
     def stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        headers, tensors = [], {}
+        headers = []
+        tensors: dict[str, Tensor] = {}
         for index, member in enumerate(self.members):
             header, own = member.stored()
             headers.append({"kind": member.kind, "belief": header})

@@ -26,12 +26,14 @@ class Masks(Belief):
     Attributes:
         added: The rate of the dropout that the model does not have of its own.
         sites: With the learned rates, for concrete dropout.
+        folds: Each mask can be written into the weights.
     """
 
     kind = "dropout"
     noise: Kind
     added: float | None
     sites: Sequence[Site]
+    folds: bool
     draws: int
     seed: int
 
@@ -80,20 +82,17 @@ class Masks(Belief):
 
     def sample(self, network: Network, points: Draws, count: int, seed: int) -> Draws:
         """Each mask is folded into the columns of the linear layer that it feeds."""
-        drawn, shapes = points[torch.zeros(count, dtype=torch.long)], network.layout.shapes
-        if not self.sites or any(
-            site.weight is None or site.shape != shapes[site.weight][1:] for site in self.sites
-        ):
+        if not self.folds:
             raise InputError(
-                "this dropout cannot be written as weights, since not all of it acts on the "
+                "this dropout cannot be written as weights, since not all of it acts just on the "
                 "features that enter a linear layer. Use predict(inputs).outputs for its draws."
             )
-        for index, site in enumerate(self.sites):
-            assert site.weight is not None
-            weight = drawn.weights[:, network.layout.slices[site.weight]].view(
-                count, *shapes[site.weight]
-            )
-            weight *= self._masks(index, (1, *site.shape), site.rate, count, seed).to(weight)
+        drawn = points[torch.zeros(count, dtype=torch.long)]
+        masks = [
+            self._masks(index, (1, *site.shape), site.rate, count, seed)
+            for index, site in enumerate(self.sites)
+        ]
+        dropout.fold(network.layout, drawn.weights, self.sites, masks)
         return drawn
 
     def _masks(
@@ -109,4 +108,4 @@ class Masks(Belief):
     @classmethod
     def restore(cls, header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Self:
         sites = [Site(one["rate"], tuple(one["shape"]), one["weight"]) for one in header["sites"]]
-        return cls(header["noise"], header["added"], sites, header["draws"], header["seed"])
+        return cls(**{**header, "sites": sites})

@@ -110,6 +110,7 @@ class MCDropout(Method):
                     "MCDropout's method must give one set of weights, as SWA and MAP do."
                 )
             problem = replace(problem, starts=inner.draws)
+        folds = dropout.can_fold(network, inputs, sites, self.add)
         return NetworkPosterior(
             method=self,
             likelihood=problem.likelihood,
@@ -118,7 +119,7 @@ class MCDropout(Method):
             checks=tuple(fit_checks.looks_trained(problem)),
             network=network,
             draws=problem.starts,
-            belief=Masks(self.kind, self.add, sites, self.draws, run.child("masks").seed),
+            belief=Masks(self.kind, self.add, sites, folds, self.draws, run.child("masks").seed),
         )
 
     @torch.no_grad()

@@ -138,20 +138,18 @@ def _best_on_validation(expansion: Expansion, setting: Setting) -> Setting:
         return fit_checks.mean_nll(expansion.posterior(candidate), problem.unseen)
 
     if problem.prior is None:
-        setting = _descend(
-            nll, lambda factor, s=setting: s._replace(precisions=factor * s.precisions), 10
-        )
+        setting = _descend(nll, setting, "precisions", 10)
     if problem.starts.log_noise.numel():
-        setting = _descend(
-            nll, lambda factor, s=setting: s._replace(sharpness=factor * s.sharpness), 2
-        )
+        setting = _descend(nll, setting, "sharpness", 2)
     return setting
 
 
-def _descend(
-    loss: Callable[[Setting], float], at: Callable[[float], Setting], stride: float
-) -> Setting:
+def _descend(loss: Callable[[Setting], float], start: Setting, part: str, stride: float) -> Setting:
     """Walk downhill in ever smaller factors, for as long as a step is worth taking."""
+
+    def at(factor: float) -> Setting:
+        return start._replace(**{part: factor * getattr(start, part)})
+
     factor, least = 1.0, loss(at(1.0))
     for step in (stride, 1 / stride, stride**0.5, stride**-0.5, stride**0.25, stride**-0.25):
         for _ in range(8):

@@ -54,8 +54,9 @@ class _Averaging(Method):
             for factor in (1, 0.3, 0.1) if self.learning_rate is None else (1,):
                 if moments := self._collect(problem, factor * rate, run):
                     posterior = self._from_moments(problem, moments, run)
-                    finding = f"SGD took {moments.count} snapshots at a learning rate of {factor * rate:.2g}."
-                    used = Check("learning_rate", factor * rate, "ok", finding)
+                    rate *= factor
+                    finding = f"SGD took {moments.count} snapshots at a rate of {rate:.2g}."
+                    used = Check("learning_rate", rate, "ok", finding)
                     return replace(posterior, checks=(used, *posterior.checks))
         raise FitError(
             f"SGD diverged at a learning rate of {factor * rate:.2g}. Lower learning_rate."
@@ -179,7 +180,7 @@ def _moved(moments: Moments, scale: float) -> Check:
     return judge(
         "spread",
         ratio,
-        f"The snapshots vary by {ratio:.2%} of the weights' size; the covariance has scale {scale:g}.",
-        "So the epistemic part is near zero. Use a higher, constant learning rate, or smaller batches.",
+        f"The snapshots vary by {ratio:.2%} of the weights' size, and the scale is {scale:g}.",
+        "So the epistemic part is near zero. Use a higher, constant rate, or smaller batches.",
         warn=ratio < 1e-5,
     )

@@ -12,6 +12,8 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from dubito.base.batches import Inputs
+from dubito.network import engines
+from dubito.network.layout import Layout
 from dubito.network.network import Network
 
 Kind = Literal["bernoulli", "gaussian", "concrete"]
@@ -40,12 +42,14 @@ def mask(kind: Kind, uniform: Tensor, rate: Tensor) -> Tensor:
 class Intercepting(TorchFunctionMode):
     """Hands each active dropout call to `masker`; where that gives None, torch's own runs.
 
-    nn.Dropout calls the function too. Dropout inside attention and recurrent layers is out of reach.
+    nn.Dropout calls the function too. That inside attention and recurrent layers is out of reach.
     """
 
     def __init__(self, masker: Masker) -> None:
         super().__init__()
         self._masker, self._count = masker, 0
+        #: What the latest call within reach returned.
+        self.latest: Tensor | None = None
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -67,7 +71,8 @@ class Intercepting(TorchFunctionMode):
                 shape = (*values.shape[:kept], *[1] * (values.ndim - kept))
                 site, self._count = self._count, self._count + 1
                 if (result := self._masker(site, values, rate, shape)) is not None:
-                    return values.copy_(result) if given.get("inplace") else result
+                    self.latest = values.copy_(result) if given.get("inplace") else result
+                    return self.latest
         return func(*args, **kwargs)
 
 
@@ -117,23 +122,45 @@ class Site:
 def find(network: Network, inputs: Inputs, rate: float | None) -> list[Site]:
     """The calls within reach, in their order."""
     sites: list[Site] = []
-    results: list[Tensor] = []
     paths = {part: path for path, part in network.module.named_modules()}
 
     def record(site: int, values: Tensor, rate: float, shape: tuple[int, ...]) -> Tensor:
         sites.append(Site(rate, shape[1:]))
-        results.append(values.clone())
-        return results[-1]
+        return values.clone()
 
     def link(layer: nn.Module, args: tuple[Any, ...]) -> None:
         name = network.layout.first_names.get(f"{paths[layer]}.weight".lstrip("."))
-        if results and args and args[0] is results[-1] and name in network.layout.shapes:
+        if args and args[0] is intercepting.latest and name in network.layout.shapes:
             sites[-1].weight = name
 
     with active(network, network.weights, {}, rate), contextlib.ExitStack() as hooks:
         for part in paths:
             if isinstance(part, _WEIGHT_LAYERS):
                 hooks.enter_context(part.register_forward_pre_hook(link))
-        with Intercepting(record):
+        with Intercepting(record) as intercepting:
             network.run(inputs)
     return sites
+
+
+def fold(layout: Layout, weights: Tensor, sites: Sequence[Site], masks: Sequence[Tensor]) -> None:
+    """Multiply masks `(draws, 1, features)` into the columns of the layers that they feed."""
+    for site, factors in zip(sites, masks, strict=True):
+        assert site.weight is not None
+        weight = weights[:, layout.slices[site.weight]].view(-1, *layout.shapes[site.weight])
+        weight *= factors.to(weight)
+
+
+@torch.no_grad()
+def can_fold(network: Network, inputs: Inputs, sites: Sequence[Site], rate: float | None) -> bool:
+    """By trial, since a dropped value may also go round its layer, and some dropout is hidden."""
+    shapes = network.layout.shapes
+    if not sites or any(s.weight is None or s.shape != shapes[s.weight][1:] for s in sites):
+        return False
+    masks, weights = [torch.rand(1, 1, *site.shape) for site in sites], network.weights[None]
+    with (
+        active(network, weights[0], {}, rate),
+        Intercepting(lambda site, values, *_: values * masks[site][0].to(values)),
+    ):
+        masked = network.run(inputs)
+    fold(network.layout, weights, sites, masks)
+    return engines.agree(masked, network.call(weights[0], {}, inputs))

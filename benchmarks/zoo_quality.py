@@ -1,0 +1,56 @@
+"""How much of a trained model's gain over a constant each method keeps, with its defaults.
+
+The models are those of tests/zoo.py and tests/more_models.py; the gain is in test NLL.
+"""
+
+import argparse
+import sys
+import time
+import warnings
+from pathlib import Path
+
+import torch
+
+import dubito as db
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+import more_models
+import zoo
+
+CASES = zoo.CASES | more_models.CASES
+
+
+def cell(case, name):
+    started = time.perf_counter()
+    try:
+        posterior = db.fit(
+            case.model, case.train, likelihood=case.likelihood, method=getattr(db, name)()
+        )
+    except db.InputError as error:
+        if "no dropout" in str(error):
+            return ""
+        raise
+    seconds, constant = time.perf_counter() - started, zoo.constant_nll(case)
+    kept = (constant - db.evaluate(posterior, case.test)["nll"]) / (constant - zoo.mean_nll(case))
+    doubts = "".join(f", {check.name}" for check in posterior.checks if check.verdict != "ok")
+    return f"{kept:.2f} ({seconds:.1f} s{doubts})"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--methods", nargs="+", default=["Laplace", "SWAG", "MCDropout"])
+    parser.add_argument("--models", nargs="+", default=list(CASES), choices=CASES)
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore", db.TrustWarning)
+
+    print("| Model |", *(f"`{name}` |" for name in options.methods))
+    print("|---" * (1 + len(options.methods)) + "|")
+    for model in options.models:
+        case = CASES[model]()
+        zoo.train_map(case)
+        print(f"| {model} |", *(f"{cell(case, name)} |" for name in options.methods), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,225 @@
+"""The Laplace approximation against closed forms, and its tuning and refusals."""
+
+import math
+
+import pytest
+import torch
+import zoo
+from problems import (
+    LINE,
+    LINE_COVARIANCE,
+    LINE_MEAN,
+    LINE_X,
+    LINE_Y,
+    line_at_mode,
+    mlp,
+    verdicts,
+    wave,
+)
+from torch import nn
+from torch.testing import assert_close
+
+import dubito as db
+
+AT_FOUR = torch.tensor([[4.0]])
+
+
+def trained(name):
+    case = zoo.CASES[name]()
+    zoo.train_map(case)
+    return case
+
+
+@pytest.mark.parametrize("batch_size", [1, 2, 5])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"structure": "full"},
+        {"structure": "full", "curvature": "hessian"},
+        {"weights": "last_layer"},
+        {"weights": ["w*", "bias"]},
+    ],
+)
+def test_it_is_exact_on_a_line(settings, batch_size):
+    method = db.Laplace(**settings)
+    posterior = db.fit(
+        line_at_mode(), (LINE_X, LINE_Y), method=method, batch_size=batch_size, **LINE
+    )
+    p = posterior.predict(AT_FOUR)
+    found = posterior.log_evidence, -posterior.log_occam_factor, p.mean.item(), p.epistemic.item()
+    assert found == pytest.approx((-6.681639, 2.379184, 3.244995, 0.258341), abs=1e-6)
+    assert p.cdf(3.244995 + 0.508341**0.5).item() == pytest.approx(0.841345, abs=1e-6)
+
+
+def test_diagonal_curvature_on_a_line():
+    posterior = db.fit(
+        line_at_mode(), (LINE_X, LINE_Y), method=db.Laplace(structure="diag"), **LINE
+    )
+    assert posterior.log_evidence == pytest.approx(-6.843158, abs=1e-6)
+    assert posterior.predict(AT_FOUR).epistemic.item() == pytest.approx(1 / 23 + 16 / 63)
+
+
+def test_sampled_prediction_and_state_dicts_follow_the_cold_posterior():
+    method = db.Laplace(linearised=False, draws=8000, temperature=0.2)
+    posterior = db.fit(line_at_mode(), (LINE_X, LINE_Y), method=method, **LINE)
+    # 4 standard errors at 4,000 independent draws.
+    assert posterior.predict(AT_FOUR).epistemic.item() == pytest.approx(0.2 * 0.258341, rel=0.09)
+    weights = torch.tensor([[s["weight"], s["bias"]] for s in posterior.sample(4000)]).double()
+    assert_close(weights.mean(0), LINE_MEAN, rtol=0, atol=0.007)
+    assert_close(weights.T.cov(), 0.2 * LINE_COVARIANCE, rtol=0.14, atol=0)
+
+
+def test_refits_find_the_prior_and_noise_of_the_highest_evidence():
+    method = db.Laplace(refits=8)
+    posterior = db.fit(
+        line_at_mode().float(), (LINE_X, LINE_Y), likelihood="gaussian", method=method
+    )
+    found = posterior.prior.precision, posterior.predict(AT_FOUR).aleatoric.item()
+    assert (*found, posterior.log_evidence) == pytest.approx(
+        (2.81078, 0.34384, -6.586001), abs=2e-4
+    )
+
+
+@pytest.mark.parametrize(("precision", "ratio"), [(0.5, 1.302454), (1e9, 0)])
+def test_logistic_regression(precision, ratio):
+    model = nn.Linear(1, 1, bias=False).double()
+    model.weight.data.fill_(1.281347 if precision < 1 else 0)
+    posterior = db.fit(
+        model,
+        (LINE_X, torch.tensor([0, 0, 1, 1, 1])),
+        likelihood="bernoulli",
+        prior=db.priors.Normal(precision=precision),
+        method=db.Laplace(structure="diag"),
+    )
+    assert posterior.log_ratio_to_null == pytest.approx(ratio, abs=1e-6)
+    if precision < 1:
+        p = posterior.predict([[2.0]])
+        assert posterior.log_evidence == pytest.approx(-2.163282, abs=1e-6)
+        assert p.outputs.var(correction=0).item() == pytest.approx(4 / 1.290676, abs=1e-5)
+        # The probit formula, which is itself good to about 0.01.
+        assert p.probs.item() == pytest.approx(0.848273, abs=0.015)
+
+
+@pytest.mark.parametrize("structure", ["kfac", "full"])
+def test_the_last_layer_is_linear_regression_on_its_features(structure):
+    case, new = trained("mlp_regression"), torch.randn(5, 4)
+    x = torch.cat([inputs for inputs, _ in case.train])
+    method = db.Laplace(structure=structure, weights="last_layer")
+    posterior = db.fit(case.model, case.train, method=method, **LINE)
+    seen, asked = (
+        nn.functional.pad(case.model[:-1](v), (0, 1), value=1).double() for v in (x, new)
+    )
+    covariance = (4 * seen.T @ seen + 3 * torch.eye(seen.shape[1])).inverse()
+    expected = (asked @ covariance @ asked.T).diag().float()
+    assert_close(posterior.predict(new).epistemic[:, 0], expected, rtol=1e-3, atol=0)
+    state = posterior.sample(1)[0]
+    moved = [not torch.equal(state[name], p) for name, p in case.model.named_parameters()]
+    assert moved == [False] * (len(moved) - 2) + [True, True]
+
+
+@pytest.mark.parametrize("structure", ["kfac", "full"])
+def test_unequal_priors_match_the_closed_form(structure):
+    prior = {"weight": db.priors.Normal(precision=2, mean=1), "bias": db.priors.Normal(precision=7)}
+    design = nn.functional.pad(
+        LINE_X - 1, (0, 1), value=1
+    ).double()  # Centred, so blocks are exact.
+    marginal = torch.distributions.MultivariateNormal(
+        design[:, 0], design / torch.tensor([2, 7]) @ design.T + torch.eye(5) / 4
+    )
+    model = line_at_mode()
+    model.weight.data.fill_((4 * design[:, 0] @ LINE_Y.double() + 2) / 42)
+    model.bias.data.fill_(4 * LINE_Y.sum() / 27)
+    method = db.Laplace(structure=structure)
+    posterior = db.fit(model, (LINE_X - 1, LINE_Y), method=method, **LINE | {"prior": prior})
+    assert posterior.log_evidence == pytest.approx(marginal.log_prob(LINE_Y.double()).item())
+
+
+def test_the_tuned_prior_is_a_maximum_of_the_evidence_and_layers_raise_it():
+    case = trained("binary_logit")
+
+    def fitted(**options):
+        return db.fit(case.model, case.train, likelihood="bernoulli", **options)
+
+    tuned = fitted()
+    for factor in (0.9, 1.1):
+        prior = db.priors.Normal(precision=factor * tuned.prior.precision)
+        assert fitted(prior=prior).log_evidence < tuned.log_evidence
+    by_layer = fitted(method=db.Laplace(per_layer=True))
+    assert by_layer.log_evidence > tuned.log_evidence
+    assert fitted(prior=by_layer.prior).log_evidence == pytest.approx(by_layer.log_evidence)
+
+
+def test_validation_data_mend_an_overfitted_model():
+    model, train, held_out, test = mlp(3, 64, 1), wave(40, 0.5), wave(300, 0.5), wave(1000, 0.5)
+    broad = {"likelihood": db.likelihoods.Gaussian(noise_sd=0.01), "prior": db.priors.Normal()}
+    model.load_state_dict(db.fit(model, train, method=db.MAP(), **broad).sample(1)[0])
+    tuned = db.fit(model, train, likelihood="gaussian", validation=held_out)
+    plain = db.fit(model, train, likelihood="gaussian", method=db.MAP(epochs=0))
+    scores = db.evaluate(tuned, test)
+    assert scores["nll"] < 2 < db.evaluate(plain, test)["nll"]
+    assert 0.9 < scores["coverage"] < 0.99
+
+
+def test_uncertainty_grows_away_from_the_data():
+    case = trained("mlp_regression")
+    posterior, x = db.fit(case.model, case.train, likelihood="gaussian"), torch.randn(100, 4)
+    assert posterior.predict(6 * x).epistemic.mean() > 5 * posterior.predict(x).epistemic.mean()
+
+
+@pytest.mark.parametrize("name", ["mlp_regression", "cnn_batchnorm", "tied_language_model"])
+def test_an_untrained_model_draws_a_warning(name):
+    case = zoo.CASES[name]()
+    with pytest.warns(db.TrustWarning, match="looks untrained"):
+        db.fit(case.model, case.train, likelihood=case.likelihood)
+
+
+def test_a_prior_that_swamps_the_model_draws_a_warning():
+    case, prior = trained("residual_cnn"), db.priors.Normal(precision=0.01)
+    options = {"likelihood": case.likelihood, "method": db.Laplace(linearised=False)}
+    own = db.evaluate(db.fit(case.model, case.train, **options), case.test)["nll"]
+    assert own < zoo.mean_nll(case) + 0.2 * zoo.constant_nll(case)
+    with pytest.warns(db.TrustWarning, match="too wide"):
+        posterior = db.fit(case.model, case.train, prior=prior, **options)
+    assert (posterior.prior, verdicts(posterior)["spread"]) == (prior, "warn")
+
+
+def test_unused_parameters_keep_their_prior():
+    model = line_at_mode()
+    model.idle = nn.Parameter(torch.zeros(4000).double())
+    posterior = db.fit(model, (LINE_X, LINE_Y), **LINE)
+    assert posterior.sample(1)[0]["idle"].var().item() == pytest.approx(1 / 3, rel=0.09)
+    assert posterior.log_evidence == pytest.approx(-6.681639, abs=1e-6)
+
+
+def test_many_outputs_follow_drawn_directions():
+    model, x = nn.Linear(3, 40), torch.randn(200, 3)
+    noise, method = db.likelihoods.Gaussian(noise_sd=0.1), db.Laplace(draws=400)
+    posterior = db.fit(
+        model, (x, model(x).detach()), likelihood=noise, prior=LINE["prior"], method=method
+    )
+    design = nn.functional.pad(x, (0, 1), value=1)
+    expected = (design @ (100 * design.T @ design + 3 * torch.eye(4)).inverse() * design).sum(1)
+    assert_close(posterior.predict(x).epistemic.mean(1), expected, rtol=0.07, atol=0)
+    assert "labels are sampled" in posterior.checks[0].advice
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"structure": "full"}, 'GiB.*structure="kfac"'),
+        ({"structure": "diag", "curvature": "hessian"}, 'curvature="ggn"'),
+        ({"weights": "head.*"}, "matches no trainable parameter"),
+        ({"weights": 3}, "name patterns"),
+    ],
+)
+def test_requests_that_cannot_be_met_are_refused(settings, message):
+    model, data = mlp(3, 1000, 1000, 1), wave(8)
+    assert math.prod(model[2].weight.shape) == 10**6
+    with pytest.raises(db.InputError, match=message):
+        db.fit(model, data, likelihood="gaussian", method=db.Laplace(**settings))
+
+
+def test_other_priors_are_refused():
+    with pytest.raises(db.InputError, match="normal priors"):
+        db.fit(line_at_mode(), (LINE_X, LINE_Y), likelihood="gaussian", prior=db.priors.Laplace())
