@@ -170,7 +170,7 @@ def test_kfac_covers_every_parameter_once_and_is_the_diagonal_outside_its_layers
 @pytest.mark.parametrize("shortcut", ["labels", "rows"])
 def test_sampled_curvature_is_right_on_average(shortcut, monkeypatch):
     if shortcut == "labels":
-        monkeypatch.setattr(whitening, "FEW_OUTPUTS", 2)
+        monkeypatch.setattr(whitening, "FEW_OUTPUTS", 1)
     else:
         monkeypatch.setattr(estimation, "_MAX_PASSES", 0)
     model, x, y = case("awkward", rows=3000)

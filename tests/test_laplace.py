@@ -1,6 +1,7 @@
 """The Laplace approximation against closed forms, and its tuning and refusals."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -223,3 +224,37 @@ def test_requests_that_cannot_be_met_are_refused(settings, message):
 def test_other_priors_are_refused():
     with pytest.raises(db.InputError, match="normal priors"):
         db.fit(line_at_mode(), (LINE_X, LINE_Y), likelihood="gaussian", prior=db.priors.Laplace())
+
+
+class Backboned(nn.Module):
+    """The backbone is called before and after the uncertain layer, which works in place on it."""
+
+    def __init__(self, outputs, leaves_a_note):
+        super().__init__()
+        self.backbone, self.head = mlp(3, 30, 30, 30, 3), nn.Linear(3, 3)
+        self.shared, self.last, self.notes = nn.Tanh(), nn.Linear(3, outputs), []
+        if leaves_a_note:
+            self.backbone[0].register_forward_hook(self.note)
+
+    def note(self, *_):
+        self.notes.append(2)
+
+    def forward(self, x):
+        self.notes = [1]
+        features = self.backbone(self.shared(x)).mul_(self.notes[-1] + 1)
+        return self.last(self.shared(self.head(features)))
+
+
+@pytest.mark.parametrize("leaves_a_note", [False, True])
+@pytest.mark.parametrize("outputs", [2, 20])
+def test_a_backbone_runs_once_where_that_changes_nothing(outputs, leaves_a_note):
+    model, x = Backboned(outputs, leaves_a_note), torch.randn(30, 3)
+    method = db.Laplace(weights="head.*")
+    posterior = db.fit(model, (x, model(x).detach()), method=method, **LINE)
+    plain = replace(posterior, belief=replace(posterior.belief, replayed=0)).predict(x)
+    assert (posterior.belief.replayed > 0.5) != leaves_a_note
+    calls = []
+    posterior.network.module.backbone[2].register_forward_hook(lambda *_: calls.append(1))
+    with torch.inference_mode():
+        assert_close(posterior.predict(x.clone()).outputs, plain.outputs)
+    assert (len(calls) == 1) != leaves_a_note

@@ -9,6 +9,7 @@ import zoo
 from problems import LINE, LINE_COVARIANCE, LINE_MEAN, LINE_X, LINE_Y, line_at_mode, mlp, wave
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.data import DataLoader, TensorDataset
 
 import dubito as db
 from dubito.inference import averaging
@@ -70,7 +71,8 @@ def test_all_estimates_of_the_evidence_are_exact_for_the_true_posterior():
 @brief
 def test_the_collector_in_a_users_loop_gives_the_same_posterior_across_a_checkpoint():
     model, (x, y) = mlp(3, 4, 1).double(), wave(30)
-    batches = [(x[i : i + 10].double(), y[i : i + 10].double()) for i in (0, 10, 20)]
+    in_order = torch.arange(30).view(3, 10).tolist()
+    batches = DataLoader(TensorDataset(x.double(), y.double()), batch_sampler=in_order)
     method = db.SWAG(epochs=20, start=10, learning_rate=0.01, initial_rate=0.03, rank=4)
     ours = db.fit(model, batches, method=method, **LINE)
 

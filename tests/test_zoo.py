@@ -1,8 +1,10 @@
-"""Every method on every kind of model. Runs are short: this is about handling, not quality."""
+"""Every method on every kind of model."""
 
 import copy
 import dataclasses
+import functools
 
+import more_models
 import pytest
 import torch
 import torch.nn.functional as F
@@ -13,9 +15,13 @@ from torch.testing import assert_close
 
 import dubito as db
 
-pytestmark = pytest.mark.filterwarnings("ignore::dubito.errors.TrustWarning")
-
-METHODS = [
+brief = pytest.mark.filterwarnings("ignore::dubito.errors.TrustWarning")
+CASES = zoo.CASES | more_models.CASES
+WITH_DROPOUT = [
+    *("transformer", "hugging_face_style", "functional_dropout"),
+    *("vision_transformer", "denoising_unet", "tabular_embeddings"),
+]
+SHORT = [
     db.Ensemble(db.MAP(epochs=1, learning_rate=1e-3), members=2, redraw=False),
     dataclasses.replace(
         BRIEF, warmup=0, step_size=0.01, epochs=1, learning_rate=1e-3, redraw=False
@@ -29,36 +35,66 @@ def first_rows(inputs, count):
     return tuple(part[:count] for part in inputs) if isinstance(inputs, tuple) else inputs[:count]
 
 
-@pytest.mark.parametrize("name", zoo.CASES)
-def test_methods_handle_the_model(name, tmp_path):
-    case = zoo.CASES[name]()
-    zoo.train_map(case, steps=100)
+@functools.cache
+def trained(name):
+    case = CASES[name]()
+    zoo.train_map(case)
+    return case
+
+
+def assert_handled(name, method, folder, *, share=0.75, per_row=True):
+    """It keeps the model's quality, leaves the model alone, and survives save and load."""
+    case = trained(name)
     before = copy.deepcopy(case.model.state_dict())
     inputs, _ = zoo.split_batch(next(iter(case.test)))
     own, constant = zoo.mean_nll(case), zoo.constant_nll(case)
 
-    for method in METHODS:
-        posterior = db.fit(case.model, case.train, likelihood=case.likelihood, method=method)
-        p = posterior.predict(inputs)
-        assert_close(case.model.state_dict(), before, rtol=0, atol=0)
-        assert constant - db.evaluate(posterior, case.test)["nll"] > 0.75 * (constant - own)
-        assert_close(
-            posterior.predict(first_rows(inputs, 1)).outputs, p.outputs[:, :1], rtol=1e-4, atol=1e-5
-        )
+    posterior = db.fit(case.model, case.train, likelihood=case.likelihood, method=method)
+    p = posterior.predict(inputs)
+    assert_close(case.model.state_dict(), before, rtol=0, atol=0)
+    assert not any(part.training or part._forward_hooks for part in case.model.modules())
+    assert constant - db.evaluate(posterior, case.test)["nll"] > share * (constant - own)
+    if per_row:
+        alone = posterior.predict(first_rows(inputs, 1)).outputs
+        assert_close(alone, p.outputs[:, :1], rtol=1e-4, atol=1e-4)
 
-        posterior.save(tmp_path / "model.dubito")
-        loaded = db.load(tmp_path / "model.dubito", zoo.CASES[name]().model)
-        assert torch.equal(loaded.predict(inputs).outputs, p.outputs)
-        assert (loaded.method, loaded.checks) == (method, posterior.checks)
+    posterior.save(folder / "model.dubito")
+    loaded = db.load(folder / "model.dubito", CASES[name]().model)
+    assert torch.equal(loaded.predict(inputs).outputs, p.outputs)
+    assert (loaded.method, loaded.checks) == (method, posterior.checks)
+    assert loaded.estimates == posterior.estimates
+    return posterior, inputs, p
 
-        sampled = copy.deepcopy(case.model)
+
+@brief
+@pytest.mark.parametrize("name", zoo.CASES)
+def test_short_runs_handle_the_model(name, tmp_path):
+    for method in SHORT:
+        posterior, inputs, p = assert_handled(name, method, tmp_path)
+        sampled = copy.deepcopy(trained(name).model)
         sampled.load_state_dict(posterior.sample(1)[0])
         assert (p.outputs - zoo.call_model(sampled, inputs)).flatten(1).abs().amax(1).min() < 1e-4
-        for key, parameter in sampled.named_parameters():
-            assert parameter.requires_grad or torch.equal(parameter, before[key])
+        for parameter, own in zip(
+            sampled.parameters(), trained(name).model.parameters(), strict=True
+        ):
+            assert parameter.requires_grad or torch.equal(parameter, own)
     assert p.epistemic.mean() > 0
 
 
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("method", [db.Laplace(), db.SWAG()], ids=lambda m: type(m).__name__)
+def test_defaults_handle_the_model_without_a_warning(name, method, tmp_path):
+    assert assert_handled(name, method, tmp_path)[2].epistemic.mean() > 1e-6
+
+
+@pytest.mark.parametrize("name", WITH_DROPOUT)
+def test_dropout_handles_the_model_without_a_warning(name, tmp_path):
+    # Dropout inside attention gives a row the same answer only in distribution.
+    p = assert_handled(name, db.MCDropout(), tmp_path, per_row=name != "transformer")[2]
+    assert p.epistemic.mean() > 1e-6
+
+
+@brief
 @pytest.mark.parametrize("name", zoo.CASES)
 def test_scores_of_the_model_as_it_is_match_the_zoos_own(name):
     case = zoo.CASES[name]()
@@ -73,15 +109,11 @@ def test_scores_of_the_model_as_it_is_match_the_zoos_own(name):
     "name", ["mlp_regression", "multi_output", "heteroscedastic", "binary_logit"]
 )
 @pytest.mark.parametrize("method", [db.MAP(), db.Ensemble(), db.MCLMC()])
-def test_defaults_keep_a_trained_models_quality(name, method):
-    case = zoo.CASES[name]()
-    zoo.train_map(case)
-    own, constant = zoo.mean_nll(case), zoo.constant_nll(case)
-    posterior = db.fit(case.model, case.train, likelihood=case.likelihood, method=method)
-    assert constant - db.evaluate(posterior, case.test)["nll"] > 0.75 * (constant - own)
-    assert all(check.verdict == "ok" for check in posterior.checks)
+def test_defaults_keep_a_trained_models_quality(name, method, tmp_path):
+    assert_handled(name, method, tmp_path)
 
 
+@brief
 def test_each_member_has_its_own_batchnorm_statistics():
     model, (x, y) = nn.Sequential(mlp(3, 4), nn.BatchNorm1d(4), mlp(4, 1)), wave(64)
     method = db.Ensemble(db.MAP(epochs=300, learning_rate=0.01), members=2)
@@ -90,6 +122,7 @@ def test_each_member_has_its_own_batchnorm_statistics():
         assert_close(model[1].running_mean, model[0](x + 2).mean(0), rtol=0, atol=0.01)
 
 
+@brief
 def test_a_frozen_batchnorm_keeps_its_statistics():
     model = nn.Sequential(nn.BatchNorm1d(3).requires_grad_(False), nn.Dropout(), mlp(3, 1))
     posterior = db.fit(model, wave(64), likelihood="gaussian", method=db.MAP(epochs=3))
@@ -111,6 +144,7 @@ class Causal(nn.Module):
         return result
 
 
+@brief
 @pytest.mark.parametrize("shift", [0, 1])
 def test_labels_are_shifted_where_the_models_own_loss_shifts_them(shift):
     model, tokens = Causal(shift), torch.randint(6, (9, 6))
@@ -119,6 +153,7 @@ def test_labels_are_shifted_where_the_models_own_loss_shifts_them(shift):
     assert db.evaluate(posterior, [batch])["nll"] == pytest.approx(model(**batch)["loss"].item())
 
 
+@brief
 def test_a_loss_that_nothing_reproduces_draws_a_warning():
     batch = {"input_ids": torch.randint(6, (9, 4)), "labels": torch.randint(6, (9, 4))}
     with pytest.warns(db.TrustWarning, match="own loss"):

@@ -5,7 +5,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler, TensorDataset
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    TensorDataset,
+)
 
 from dubito.base.batches import Batch, Inputs, Placement, is_array, is_nested_numbers, join
 from dubito.base.settings import whole_number
@@ -55,9 +62,9 @@ class Data:
         return batch
 
     def batches(self, *, shuffle: bool = False) -> Iterator[Batch]:
-        """One pass. The user's own batches are never recut."""
+        """One pass. Training shuffles, since SGD on a fixed cycle settles into an orbit."""
         if self._parts is None:
-            for given in _loader(self._source, self._size, shuffle):
+            for given in _loader(self._source, self._size, shuffle, self._placement.by_rows):
                 if (batch := Batch.of(given, self._placement)).rows:
                     yield batch
             return
@@ -103,14 +110,17 @@ def input_batches(source: Any, placement: Placement) -> Iterator[Inputs]:
         yield Inputs.of(batch, placement)
 
 
-def _loader(source: Any, batch_size: int, shuffle: bool) -> Iterable[Any]:
+def _loader(source: Any, batch_size: int, shuffle: bool, by_rows: bool = True) -> Iterable[Any]:
     if isinstance(source, Dataset):
         return DataLoader(source, batch_size, shuffle and not isinstance(source, IterableDataset))
+    if shuffle and isinstance(source, list | tuple):
+        return (source[index] for index in torch.randperm(len(source)).tolist())
     if type(source) is not DataLoader or source.batch_size is None:
         return source
     sampler = source.sampler
     shuffles = type(sampler) is RandomSampler and not sampler.replacement
     shuffles = shuffles and len(source.dataset) == len(sampler)  # type: ignore[arg-type]
+    shuffles = shuffles or (shuffle and by_rows and type(sampler) is SequentialSampler)
     if not (source.drop_last or shuffles):
         return source
     # No row is dropped. Only training shuffles, and by our seed rather than the loader's own.

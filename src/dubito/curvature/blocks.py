@@ -39,11 +39,12 @@ class Block:
 
 
 def diagonalised(matrix: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
-    """Eigenvalues and eigenvectors; a vector stands for a diagonal matrix, which needs none.
+    """Eigenvalues and eigenvectors, from the lower triangle. A vector stands for a diagonal.
 
     In float64, since collinear float32 inputs give factors too singular for float32's solver.
     """
     if matrix.ndim == 1:
         return matrix.to(dtype), None
     values, vectors = torch.linalg.eigh(matrix.double())
-    return values.to(dtype), vectors.to(dtype)
+    # Contiguous as in a file, since the order in memory changes how products round.
+    return values.to(dtype), vectors.to(dtype).contiguous()

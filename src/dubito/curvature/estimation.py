@@ -163,9 +163,7 @@ class Estimator:
         if self._request.structure == "kfac":
             inputs = signals.inputs.flatten(0, 1)
             self._accumulate((layer, "inputs"), _second_moment(inputs))
-            self._accumulate(
-                (layer, "slopes"), _second_moment(signals.slopes.transpose(0, 1).flatten(0, 2))
-            )
+            self._accumulate((layer, "slopes"), _second_moment(signals.slopes))
             self._accumulate((layer, "count"), inputs.new_tensor(len(inputs)))
         elif signals.inputs.shape[1] == 1:
             self._accumulate(
@@ -217,7 +215,9 @@ class Estimator:
         values = values if request.kind == "hessian" else values.clamp_min(0)
         dtype = self._point.weights.dtype
         return Block(
-            tuple(request.names), values[None].to(dtype), right=(sd[:, None] * vectors).to(dtype)
+            tuple(request.names),
+            values[None].to(dtype),
+            right=(sd[:, None] * vectors).to(dtype).contiguous(),
         )
 
 
@@ -243,4 +243,15 @@ def dense_jacobian(
 
 
 def _second_moment(vectors: Tensor) -> Tensor:
-    return vectors.square().sum(0) if vectors.shape[1] > MAX_FACTOR else vectors.T @ vectors
+    """The lower triangle of Σ v vᵀ over all axes but the last; if that is long, the diagonal."""
+    if vectors.shape[-1] > MAX_FACTOR:
+        return vectors.square().flatten(0, -2).sum(0)
+    if vectors.ndim > 2 and vectors.shape[-2] >= vectors.shape[-1]:
+        stack = vectors.flatten(0, -3)  # Which, for a convolution, copies nothing.
+        return (stack.mT @ stack).sum(0)
+    table = vectors.flatten(0, -2)
+    width = table.shape[1]
+    moment, strip = table.new_zeros(width, width), max(48, width // 6)
+    for start in range(0, width, strip):
+        moment[start:, start : start + strip] = table[:, start:].T @ table[:, start : start + strip]
+    return moment

@@ -1,6 +1,8 @@
 """f(θ₀) + J δ for δ ~ N(0, blocks), without ever holding J. The blocks' values are sds."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -37,6 +39,10 @@ def _of_layer(block: Block, signals: Signals) -> Tensor:
         inputs = inputs[:, 0] if block.right is None else inputs[:, 0] @ block.right
         slopes = slopes[:, :, 0] if block.left is None else slopes[:, :, 0] @ block.left
         return _gram(slopes * (inputs.square() @ block.values.square().T).sqrt()[:, None])
+    if block.right is not None and inputs.shape[1] < slopes.shape[1] * slopes.shape[3]:
+        # With few positions, the inputs are cheaper to turn than the gradients.
+        inputs = (inputs.flatten(0, 1) @ block.right).unflatten(0, inputs.shape[:2])
+        block = replace(block, right=None)
     rows = max(1, 2**22 // (slopes.shape[1] * block.values.numel()))
     pieces = map(Signals, inputs.split(rows), slopes.split(rows))
     return torch.cat(
@@ -56,12 +62,13 @@ def _gram(roots: Tensor) -> Tensor:
 
 def slopes_along(point: Point, inputs: Inputs, directions: Mapping[str, Tensor]) -> Tensor:
     """J δ for each of some directions δ, by forward-mode products: `(directions, rows, ...)`."""
-    own = point.parameters(list(directions))
+    # Copies: the tangent of a view would be laid out like all the weights that it is a view of.
+    own = {name: view.clone() for name, view in point.parameters(list(directions)).items()}
     directions = {name: values.to(own[name].dtype) for name, values in directions.items()}
 
     def call(parameters: Mapping[str, Tensor]) -> Tensor:
         with point.holding(parameters):
-            return point.network.run(inputs)
+            return point.run(inputs)
 
     def product(direction: Mapping[str, Tensor]) -> Tensor:
         return torch.func.jvp(call, (own,), (direction,))[1]
@@ -75,14 +82,11 @@ def slopes_along(point: Point, inputs: Inputs, directions: Mapping[str, Tensor])
 
     count = len(next(iter(directions.values())))
     each = [{name: values[i] for name, values in directions.items()} for i in range(count)]
-    batched = count > 1 and point.network.torch_engine(inputs) == "vmap"
-    try:
-        with plain_kernels():
+    with plain_kernels():
+        if count > 1 and (point.recording or point.network.torch_engine(inputs) == "vmap"):
             # Under vmap, what does not depend on δ is computed once.
-            return (
-                torch.func.vmap(product)(directions)
-                if batched
-                else torch.stack([*map(product, each)])
-            )
-    except RuntimeError:  # An operation without a forward-mode derivative.
-        return torch.stack([*map(difference, each)])
+            with contextlib.suppress(RuntimeError):
+                return torch.func.vmap(product)(directions)
+        with contextlib.suppress(RuntimeError):  # An operation without a forward-mode derivative.
+            return torch.stack([*map(product, each)])
+    return torch.stack([*map(difference, each)])

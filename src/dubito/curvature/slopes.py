@@ -6,7 +6,7 @@ backward pass gives the slopes of all rows. Other parameters need a pass for eac
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from dubito.base.batches import Inputs
 from dubito.network import Network, engines, trials
+from dubito.network.replay import Recording
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _BUDGET = 2**24
@@ -28,6 +29,8 @@ class Layer(NamedTuple):
 
 
 class Signals(NamedTuple):
+    """For a convolution these are views, in which the positions lie next to each other."""
+
     #: `(rows, positions, inputs)`, with a last input of 1 for a bias.
     inputs: Tensor
     #: `(rows, K, positions, outputs)`.
@@ -35,7 +38,9 @@ class Signals(NamedTuple):
 
     def gradients(self) -> Tensor:
         """`(rows, K, outputs, inputs)`."""
-        return self.slopes.mT @ self.inputs[:, None]
+        # With K folded in, a row is one product. Broadcasting would copy the inputs K times.
+        slopes = self.slopes.mT
+        return (slopes.flatten(1, 2) @ self.inputs).unflatten(1, slopes.shape[1:3])
 
 
 @contextlib.contextmanager
@@ -55,25 +60,54 @@ def plain_kernels() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Point:
-    """A network at fixed weights."""
+    """A network at fixed weights.
+
+    Attributes:
+        recording: Of a pass on some inputs, which shortens further passes on those very inputs.
+    """
 
     network: Network
     weights: Tensor
     buffers: Mapping[str, Tensor]
+    recording: Recording | None = None
 
     def parameters(self, names: Sequence[str]) -> dict[str, Tensor]:
-        tensors = self.network.layout.unflatten(self.weights)
+        tensors = self.network.layout.unflatten(self.weights) if names else {}
         return {name: tensors[name] for name in names}
+
+    def run(self, inputs: Inputs) -> Tensor:
+        if self.recording is None or self.recording.inputs is not inputs:
+            return self.network.run(inputs)
+        with self.recording.replaying():
+            return self.network.run(inputs)
+
+    def recorded(self, inputs: Inputs, names: Sequence[str]) -> Recording:
+        """For derivatives with respect to these parameters."""
+        leaves = {name: p.detach().requires_grad_() for name, p in self.parameters(names).items()}
+        with self.holding(leaves):
+            return Recording.of(self.network.module, self.network.run, inputs)
+
+    def replayed_share(self, inputs: Inputs, names: Sequence[str]) -> float:
+        """The share of a pass that a recording spares; 0 if by trial it cannot be replayed."""
+        if len(names) == len(list(self.network.module.parameters())):
+            return 0
+        try:
+            recording = self.recorded(trials.few_rows(inputs), names)
+            with torch.no_grad(), self.holding({}):
+                again = replace(self, recording=recording).run(recording.inputs)
+        except Exception:  # A layer that is skipped may have had a side effect that others need.
+            return 0
+        return 1 - recording.live_share if engines.agree(again, recording.outputs) else 0
 
     def holding(self, replaced: Mapping[str, Tensor]) -> contextlib.AbstractContextManager[None]:
         return self.network.holding(self.weights, {**self.buffers, **replaced})
 
-    def cuts(self, inputs: Inputs, columns: int, extra: int = 0) -> list[slice]:
+    def cuts(self, inputs: Inputs, columns: float, extra: int = 0) -> list[slice]:
         """Slices of rows whose slopes, with `extra` numbers per row and column, fit in memory."""
-        if not inputs.rows:
+        if not inputs.rows or self.recording:
             return [slice(None)]
         per_row = columns * (self.network.activations(inputs) // inputs.rows + extra)
-        rows = max(1, _BUDGET // max(1, per_row))
+        rows = max(1, int(_BUDGET / max(1, per_row)))
         return [slice(start, start + rows) for start in range(0, inputs.rows, rows)]
 
     @torch.enable_grad()
@@ -101,7 +135,7 @@ class Point:
                 hooks.enter_context(
                     module.register_forward_hook(record, with_kwargs=True, prepend=True)
                 )
-            values, made = columns(self.network.run(inputs)), calls.copy()
+            values, made = columns(self.run(inputs)), calls.copy()
             found = _column_gradients(values.sum(0), [*(z for *_, z in made), *leaves.values()])
 
         signals = {}
@@ -146,7 +180,8 @@ class Point:
             path = names[0].rpartition(".")[0]
             module = self.network.module.get_submodule(path)
             known = type(module).forward in [kind.forward for kind in (nn.Linear, *_CONVOLUTIONS)]
-            plain = tuple(name for name in names if name.rpartition(".")[2] in ("weight", "bias"))
+            own = [f"{path}.{key}".lstrip(".") for key in ("weight", "bias")]
+            plain = tuple(name for name in own if name in names)
             if known and plain and getattr(module, "groups", 1) == 1:
                 candidates.append(Layer(path, plain))
         if not candidates:
@@ -171,38 +206,52 @@ class Point:
 
 def _column_gradients(values: Tensor, sources: Sequence[Tensor]) -> list[Tensor]:
     """For each source, the gradients of all values: `(K, *source.shape)`."""
-    found = [source.new_zeros(len(values), *source.shape) for source in sources]
-    for k in range(len(values) if values.requires_grad and sources else 0):
-        gradients = torch.autograd.grad(values[k], sources, retain_graph=True, allow_unused=True)
+    found = []
+    for source in sources:
+        # In memory K is second, so that all the slopes of a row lie together.
+        shape, dtype = source.shape, torch.promote_types(source.dtype, torch.float32)
+        stack = source.new_empty(*shape[:1], len(values), *shape[1:], dtype=dtype)
+        found.append(stack.movedim(min(1, source.ndim), 0))
+    for k in range(len(values)):
+        gradients: Sequence[Tensor | None] = [None] * len(sources)
+        if values.requires_grad and sources:
+            gradients = torch.autograd.grad(
+                values[k], sources, retain_graph=True, allow_unused=True
+            )
         for stack, gradient in zip(found, gradients, strict=True):
-            if gradient is not None:
-                stack[k] = gradient
-    return [stack.to(torch.promote_types(stack.dtype, torch.float32)) for stack in found]
+            stack[k] = 0 if gradient is None else gradient
+    return found
 
 
 def _by_position(
     module: nn.Module, layer: Layer, inputs: Tensor, slopes: Tensor, rows: int
 ) -> Signals:
-    inputs = inputs.to(slopes.dtype)
+    has = {name.rpartition(".")[2] for name in layer.names}
     if isinstance(module, _CONVOLUTIONS):
         if inputs.ndim == len(module.kernel_size) + 1:
             inputs, slopes = inputs[None], slopes[:, None]
-        inputs, slopes = _patches(module, inputs), slopes.movedim(2, -1)
-    rows = rows if inputs.ndim > 1 and len(inputs) == rows else 1
+        patches, slopes = _patches(module, inputs), slopes.movedim(2, -1)
+        width = module.weight[0].numel() * ("weight" in has)
+        table = slopes.new_empty(width + ("bias" in has), *slopes.shape[1:-1])
+        if width:
+            table[:width].view(patches.shape).copy_(patches)
+        table = table.movedim(0, -1)
+    else:
+        width = inputs.shape[-1] * ("weight" in has)
+        table = slopes.new_empty(*inputs.shape[:-1], width + ("bias" in has))
+        table[..., :width] = inputs[..., :width]
+    table[..., width:] = 1
+    rows = rows if table.ndim > 1 and len(table) == rows else 1
     slopes = slopes.reshape(len(slopes), rows, -1, slopes.shape[-1]).transpose(0, 1)
-    inputs = inputs.reshape(rows, slopes.shape[2], -1)
-    parts = [
-        inputs if name.endswith("weight") else torch.ones_like(inputs[..., :1])
-        for name in layer.names
-    ]
-    return Signals(torch.cat(parts, dim=-1), slopes)
+    return Signals(table.reshape(rows, slopes.shape[2], -1), slopes)
 
 
 def _patches(module: nn.Conv1d | nn.Conv2d | nn.Conv3d, images: Tensor) -> Tensor:
-    """What the kernel sees at each position: `(rows, *positions, channels, *kernel)`."""
+    """What the kernel sees at each position: `(channels, *kernel, rows, *positions)`."""
     mode = "constant" if module.padding_mode == "zeros" else module.padding_mode
     images = nn.functional.pad(images, module._reversed_padding_repeated_twice, mode)
     steps = zip(module.kernel_size, module.stride, module.dilation, strict=True)
     for axis, (size, stride, dilation) in enumerate(steps, start=2):
         images = images.unfold(axis, dilation * (size - 1) + 1, stride)[..., ::dilation]
-    return images.movedim(1, 1 + len(module.kernel_size))
+    positions = range(2, 2 + len(module.kernel_size))
+    return images.permute(1, *range(positions.stop, images.ndim), 0, *positions)

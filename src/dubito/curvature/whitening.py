@@ -51,7 +51,9 @@ def signs(like: Tensor) -> Tensor:
 
 def _whitened(law: distributions.Distribution) -> Tensor | None:
     if isinstance(law, distributions.Categorical):
-        return law.probs.detach().sqrt() * law.logits
+        # The gradients of √p log p have rank C - 1, and a reflection turns the last one to zero.
+        roots, logs = law.probs.detach().sqrt(), law.logits
+        return roots[..., :-1] * (logs[..., :-1] - (roots * logs / (1 + roots))[..., -1:])
     if isinstance(law, distributions.Bernoulli):
         logits = law.logits.detach()
         return ((logits.sigmoid() * (-logits).sigmoid()).sqrt() * law.logits)[..., None]

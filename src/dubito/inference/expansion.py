@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from dubito.base.batches import Batch
 from dubito.base.run import Run
 from dubito.checks import Check, judge
 from dubito.curvature.blocks import Block
@@ -16,12 +17,14 @@ from dubito.curvature.estimation import Estimator, Kind, Request, Structure
 from dubito.curvature.slopes import Point
 from dubito.curvature.whitening import FEW_OUTPUTS
 from dubito.errors import FitError, InputError
+from dubito.inference import fit_checks
 from dubito.inference.evidence import Evidence, Setting, Spectrum
 from dubito.inference.flat_prior import PriorChoice, prior_of_each
-from dubito.inference.gaussian import BlockGaussian
+from dubito.inference.gaussian import BlockGaussian, Memo
 from dubito.inference.posterior import NetworkPosterior
 from dubito.inference.problem import Problem
 from dubito.likelihoods import Gaussian
+from dubito.network import trials
 from dubito.predictive import classes
 from dubito.priors import Normal
 
@@ -86,7 +89,10 @@ class Expansion:
         self._evidence = Evidence(
             spectra, squares, float(totals[0]), float(totals[1]), int(totals[2])
         )
-        self._outputs = problem.network.outputs(start.weights, start.buffers, first.inputs)[:, :1]
+        trial = trials.few_rows(first.inputs)
+        self._outputs = problem.network.outputs(start.weights, start.buffers, trial)[:, :1]
+        share = self._point.replayed_share(trial, names)
+        self._replayed, self._memo = share if share > 0.5 else 0.0, Memo()
 
     def by_evidence(self, per_layer: bool) -> Setting:
         given = [1 if self._relative else self._priors[b.names[0]].precision for b in self._blocks]
@@ -104,7 +110,10 @@ class Expansion:
             setting, torch.tensor([*map(layers.index, layers)]), noise=noise
         )
 
-    def posterior(self, setting: Setting) -> NetworkPosterior:
+    def nll(self, setting: Setting, batches: Sequence[Batch]) -> float:
+        return fit_checks.mean_nll(self.posterior(setting, self._memo), batches)
+
+    def posterior(self, setting: Setting, memo: Memo | None = None) -> NetworkPosterior:
         problem, style = self.problem, self._style
         blocks = [
             replace(
@@ -127,7 +136,7 @@ class Expansion:
             estimates=self._estimates(setting),
             network=problem.network,
             draws=replace(problem.starts, log_noise=log_noise),
-            belief=BlockGaussian(blocks, self._mode(), draws, style.seed),
+            belief=BlockGaussian(blocks, self._mode(), draws, style.seed, self._replayed, memo),
         )
 
     def _mode(self) -> str:

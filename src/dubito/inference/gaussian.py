@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import torch
@@ -16,9 +16,18 @@ from dubito.curvature.slopes import Point
 from dubito.inference.beliefs import Belief, Outputs
 from dubito.inference.draws import Draws
 from dubito.network import Network
+from dubito.network.replay import Recording
 
 #: Directions are made so many numbers at a time, and kept between calls up to the second size.
 _PIECE, _KEPT = 2**24, 2**27
+
+
+@dataclass
+class Memo:
+    """Recordings by the identity of their inputs, which are held so that it stays theirs."""
+
+    room: int = _KEPT
+    kept: dict[int, tuple[Inputs, list[Recording]]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -28,6 +37,8 @@ class BlockGaussian(Belief):
     Attributes:
         mode: "exact" and "directions" linearise the network. The first computes each row's
             covariance; the second follows drawn directions. "sampled" runs drawn weights.
+        replayed: The share of a pass that comes before the uncertain weights and is run once.
+        memo: Shared by the posteriors that are tried on the same rows in tuning.
     """
 
     kind = "gaussian"
@@ -35,26 +46,50 @@ class BlockGaussian(Belief):
     mode: str
     draws: int
     seed: int
+    replayed: float = 0.0
+    memo: Memo | None = None
     _kept: list[dict[str, Tensor]] = field(default_factory=list, init=False, compare=False)
 
+    @torch.inference_mode(False)
     @torch.no_grad()
     def outputs(self, network: Network, points: Draws, inputs: Inputs) -> Outputs:
         if self.mode == "sampled":
-            parts = [self._moved(network, points, d, pairs=True) for d in self._directions(network)]
-            return Outputs(
-                torch.cat([network.outputs(p.weights, p.buffers, inputs) for p in parts])
-            )
-        centre = network.outputs(points.weights, points.buffers, inputs)[0].to(points.weights.dtype)
+            each = (self._moved(network, points, d, pairs=True) for d in self._directions(network))
+            return Outputs(torch.cat([network.outputs(p.weights, p.buffers, inputs) for p in each]))
         point = Point(network, points.weights[0], points.buffers_of(0))
+        if not self.replayed or inputs.rows == 0:
+            centre = network.outputs(points.weights, points.buffers, inputs)[0]
+            return self._linearised(point, inputs, centre)
+        parts = [
+            self._linearised(replace(point, recording=one), one.inputs, one.outputs)
+            for one in self._recordings(point, inputs)
+        ]
+        return Outputs.join(parts, 1)
+
+    def _recordings(self, point: Point, inputs: Inputs) -> Iterator[Recording]:
+        memo = Memo(room=0) if self.memo is None else self.memo
+        if id(inputs) in memo.kept:
+            yield from memo.kept[id(inputs)][1]
+            return
+        names, made = [name for block in self.blocks for name in block.names], []
+        for rows in point.cuts(inputs, 1 + (1 - self.replayed) * self.draws / 2):
+            recording = point.recorded(inputs.take(rows), names)
+            memo.room -= recording.elements
+            made += [recording] if memo.room >= 0 else []
+            yield recording
+        if memo.room >= 0:
+            memo.kept[id(inputs)] = inputs, made
+
+    def _linearised(self, point: Point, inputs: Inputs, centre: Tensor) -> Outputs:
+        centre = centre.to(point.weights.dtype)
         draws = centre.new_empty(self.draws, *centre.shape)
         offsets = draws[: self.draws // 2]
-        with torch.inference_mode(False), torch.no_grad():
-            if not len(centre):
-                variance = centre
-            elif self.mode == "exact" and inputs.rows:
-                variance = self._exactly(point, inputs, offsets.view(len(offsets), len(centre), -1))
-            else:
-                variance = self._along_directions(point, inputs, offsets)
+        if not len(centre):
+            variance = centre
+        elif self.mode == "exact" and inputs.rows:
+            variance = self._exactly(point, inputs, offsets.view(len(offsets), len(centre), -1))
+        else:
+            variance = self._along_directions(point, inputs, offsets)
         torch.sub(centre, offsets, out=draws[len(offsets) :])
         offsets += centre
         return Outputs(draws, torch.stack([centre, variance.view_as(centre)], dim=-1)[None])
@@ -80,11 +115,7 @@ class BlockGaussian(Belief):
         done, variance = 0, torch.zeros_like(offsets[0])
         for directions in self._directions(point.network):
             count = len(next(iter(directions.values())))
-            # Slopes run only through what follows the first uncertain layer.
-            short = len({name.rpartition(".")[0] for name in directions}) == 1
-            for rows in point.cuts(
-                inputs, 1 if short else count, offsets[:count, 0].numel() * short
-            ):
+            for rows in point.cuts(inputs, count):
                 slopes = linearised.slopes_along(point, inputs.take(rows), directions)
                 offsets[done : done + count, rows] = slopes
                 variance[rows] += slopes.square().sum(0) / len(offsets)
@@ -142,6 +173,7 @@ class BlockGaussian(Belief):
             "mode": self.mode,
             "draws": self.draws,
             "seed": self.seed,
+            "replayed": self.replayed,
         }, tensors
 
     @classmethod
@@ -156,4 +188,4 @@ class BlockGaussian(Belief):
             )
             for i, one in enumerate(header["blocks"])
         ]
-        return cls(blocks, header["mode"], header["draws"], header["seed"])
+        return cls(blocks, header["mode"], header["draws"], header["seed"], header["replayed"])

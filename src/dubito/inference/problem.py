@@ -17,7 +17,7 @@ from dubito.inference import examination
 from dubito.inference.draws import Draws
 from dubito.inference.flat_prior import FlatPrior, PriorChoice, completed
 from dubito.likelihoods import Likelihood, as_likelihood
-from dubito.network import Network
+from dubito.network import Network, trials
 from dubito.network.architecture import Architecture
 from dubito.network.layout import tensors_of
 from dubito.network.modules import Output, placement_of, private_copy
@@ -186,13 +186,13 @@ def _start(
     weights = network.layout.flatten(state)[None]
     buffers = {name: state[name].detach().clone()[None] for name in own}
     levels: list[Tensor] = []
+    trial = network.checked_outputs(weights, buffers, trials.few_rows(sample[0].inputs))
+    if not len(first := likelihood.log_noise_of(trial)):
+        return Draws(weights, weights.new_zeros(1, 0), buffers)
     for batch in sample:
         outputs = network.checked_outputs(weights, buffers, batch.inputs)
-        level = likelihood.log_noise_of(outputs)
         # This raises if the shapes disagree, also those of this batch and the first.
-        likelihood.log_prob(outputs, batch.targets, (levels[0] if levels else level)[None])
-        if not len(level):
-            return Draws(weights, weights.new_zeros(1, 0), buffers)
+        likelihood.log_prob(outputs, batch.targets, first[None])
         levels.append(
             likelihood.log_noise_of(outputs - batch.targets.reshape(outputs.shape).double())
         )

@@ -135,7 +135,7 @@ def _best_on_validation(expansion: Expansion, setting: Setting) -> Setting:
     problem = expansion.problem
 
     def nll(candidate: Setting) -> float:
-        return fit_checks.mean_nll(expansion.posterior(candidate), problem.unseen)
+        return expansion.nll(candidate, problem.unseen)
 
     if problem.prior is None:
         setting = _descend(nll, setting, "precisions", 10)
@@ -167,21 +167,20 @@ def _keeping_quality(expansion: Expansion, setting: Setting) -> tuple[Setting, l
     """
     problem = expansion.problem
     rows = fit_checks.some_rows(problem.sample, 128)
-    posterior = expansion.posterior(setting)
-    own = fit_checks.mean_nll(replace(posterior, belief=Empirical()), rows)
+    own = fit_checks.mean_nll(replace(expansion.posterior(setting), belief=Empirical()), rows)
     gain = fit_checks.constant_nll(problem) - own
     if not gain > 0.01:
         return setting, []
     factor = 1.0
-    while (lost := (fit_checks.mean_nll(posterior, rows) - own) / gain) > _TOLERATED_LOSS:
+    while (lost := (expansion.nll(setting, rows) - own) / gain) > _TOLERATED_LOSS:
         if problem.prior is not None or factor > 1e9:
             break
         # Small losses are in proportion to the variance.
-        factor *= min(100, max(2, lost / _TOLERATED_LOSS))
-        posterior = expansion.posterior(setting._replace(precisions=factor * setting.precisions))
+        step = min(100, max(2, lost / _TOLERATED_LOSS))
+        factor, setting = step * factor, setting._replace(precisions=step * setting.precisions)
     kept = min(1, max(0, 1 - lost))
     finding = f"On training rows it keeps {kept:.0%} of the model's gain over a constant"
     finding += "." if factor == 1 else f", with {factor:,.0f} times the evidence's prior precision."
     remedy = "The posterior is too wide. Leave the prior to be tuned, or give validation data."
     check = judge("spread", kept, finding, remedy, warn=lost > 0.5)
-    return setting._replace(precisions=factor * setting.precisions), [check]
+    return setting, [check]

@@ -54,7 +54,9 @@ class Layout:
         parts = zip(self.shapes.items(), weights.split(self._sizes), strict=True)
         tensors = {name: part.view(shape).to(self._dtypes[name]) for (name, shape), part in parts}
         for name, (row, values) in self.padding_rows.items():
-            tensors[name] = torch.cat([tensors[name][:row], values[None], tensors[name][row + 1 :]])
+            table = tensors[name]
+            if table.requires_grad or not _is_already(table[row], values):
+                tensors[name] = torch.cat([table[:row], values[None], table[row + 1 :]])
         return tensors
 
     def reordered(self, weights: Tensor, order: Sequence[str]) -> Tensor:
@@ -80,6 +82,14 @@ class Layout:
         finally:
             for store, key, own, _ in slots:
                 store[key] = own
+
+
+def _is_already(row: Tensor, values: Tensor) -> bool:
+    """Which spares a copy of a large vocabulary."""
+    try:
+        return torch.equal(row, values)
+    except RuntimeError:  # Under vmap there is no telling.
+        return False
 
 
 def tensors_of(module: nn.Module) -> dict[str, Tensor]:

@@ -1,0 +1,104 @@
+"""Runs only once what comes before the uncertain weights, such as a pretrained backbone."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from dubito.base.batches import Inputs
+
+Forward = Callable[..., Any]
+#: Marks a call that must be made again.
+_LIVE = object()
+
+
+@dataclass(frozen=True)
+class Recording:
+    """One pass, with the result of each outermost submodule call that needed no gradient.
+
+    Attributes:
+        live_share: Of the activations, the share that does need one.
+    """
+
+    inputs: Inputs
+    outputs: Tensor
+    calls: Mapping[nn.Module, list[Any]]
+    live_share: float
+
+    @classmethod
+    @torch.enable_grad()
+    def of(cls, module: nn.Module, run: Callable[[Inputs], Tensor], inputs: Inputs) -> "Recording":
+        """In `module`, the uncertain weights and no others must require a gradient."""
+        made: list[tuple[nn.Module, Any]] = []
+        sizes = [0, 0]
+
+        def recording(part: nn.Module, forward: Forward) -> Forward:
+            def call(*args: Any, **kwargs: Any) -> Any:
+                inner = len(made)
+                result = forward(*args, **kwargs)
+                leaves = pytree.tree_leaves(result)
+                for tensor in (leaf for leaf in leaves if isinstance(leaf, Tensor)):
+                    sizes[tensor.requires_grad] += tensor.numel()
+                if all(map(_is_settled, leaves)):
+                    made[inner:] = [(part, _copied(result))]
+                else:
+                    made.append((part, _LIVE))
+                return result
+
+            return call
+
+        parts = [p for p in module.modules() if not isinstance(p, torch.jit.ScriptModule)]
+        with _patched({part: recording(part, part.forward) for part in parts}):
+            outputs = run(inputs).detach()
+        calls = defaultdict(list)
+        for part, result in made:
+            calls[part].append(result)
+        settled = {part: own for part, own in calls.items() if any(r is not _LIVE for r in own)}
+        return cls(inputs, outputs, settled, sizes[True] / max(1, sum(sizes)))
+
+    @property
+    def elements(self) -> int:
+        leaves = pytree.tree_leaves([self.outputs, *self.calls.values()])
+        return sum(leaf.numel() for leaf in leaves if isinstance(leaf, Tensor))
+
+    def replaying(self) -> contextlib.AbstractContextManager[None]:
+        """For one pass on the same inputs."""
+
+        def replay(forward: Forward, results: Iterator[Any]) -> Forward:
+            def call(*args: Any, **kwargs: Any) -> Any:
+                result = next(results, _LIVE)
+                return forward(*args, **kwargs) if result is _LIVE else _copied(result)
+
+            return call
+
+        return _patched({part: replay(part.forward, iter(own)) for part, own in self.calls.items()})
+
+
+def _is_settled(leaf: Any) -> bool:
+    if isinstance(leaf, Tensor):
+        return not leaf.requires_grad
+    return isinstance(leaf, int | float | str | None)  # Another object might hide a tensor.
+
+
+def _copied(result: Any) -> Any:
+    """Since the next layer may work in place."""
+    return pytree.tree_map_only(Tensor, torch.clone, result)
+
+
+@contextlib.contextmanager
+def _patched(forwards: Mapping[nn.Module, Forward]) -> Iterator[None]:
+    own = {part: vars(part).get("forward") for part in forwards}
+    try:
+        for part, forward in forwards.items():
+            vars(part)["forward"] = forward
+        yield
+    finally:
+        for part, previous in own.items():
+            del vars(part)["forward"]
+            if previous is not None:
+                vars(part)["forward"] = previous
