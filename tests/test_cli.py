@@ -1,5 +1,6 @@
 """The command, as its users run it."""
 
+import contextlib
 import csv
 import io
 import json
@@ -7,6 +8,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import numpy as np
 import polars as pl
@@ -243,6 +245,18 @@ def test_an_interrupted_fit_leaves_the_model_file(fitted, folder, stop):
         _, err = process.communicate()
     assert (process.returncode, err) == (1, "error: interrupted.\n")
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def test_an_interruption_that_a_library_swallows_comes_again(folder, monkeypatch, capsys):
+    def deaf(*_):
+        with contextlib.suppress(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGTERM)
+        for _ in range(600):
+            time.sleep(0.05)
+
+    monkeypatch.setattr("dubito.tables.fitting.fit_table", deaf)
+    assert main(["fit", str(folder / "houses.csv"), "--target", "price"]) == 1
+    assert capsys.readouterr().err.endswith("error: interrupted.\n")
 
 
 @pytest.mark.parametrize("line", ["--help", "fit --help", "--version"])

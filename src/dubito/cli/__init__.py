@@ -1,10 +1,13 @@
 """The `dubito` command. Nothing heavy is imported until a command runs."""
 
+import _thread
+import contextlib
 import io
 import os
 import signal
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
 
 from cyclopts import App, CycloptsError
 
@@ -25,10 +28,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A heading that the terminal's encoding lacks must not end the run.
         sys.stdout.reconfigure(errors="backslashreplace")
-    # Ends as Ctrl-C does, so that a partly written file is removed.
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        app(arguments, print_error=False, exit_on_error=False)
+        with _interruptible():
+            app(arguments, print_error=False, exit_on_error=False)
         sys.stdout.flush()
     except CycloptsError as error:
         return _fail(f"{error} See dubito --help.", 2)
@@ -44,9 +46,29 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _fail("out of memory.", 1)
     except KeyboardInterrupt:
         return _fail("interrupted.", 1)
-    finally:
-        signal.signal(signal.SIGTERM, previous)
     return 0
+
+
+@contextlib.contextmanager
+def _interruptible() -> Iterator[None]:
+    """SIGTERM ends a run as Ctrl-C does, so that a partly written file is removed."""
+    reminders: list[threading.Timer] = []
+
+    def stop(number: int, frame: object) -> None:
+        # A library may swallow the exception, so it is raised again each second.
+        reminders.append(threading.Timer(1, _thread.interrupt_main, [number]))
+        reminders[-1].start()
+        raise KeyboardInterrupt
+
+    heard = [n for n in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(n) != signal.SIG_IGN]
+    previous = {number: signal.signal(number, stop) for number in heard}
+    try:
+        yield
+    finally:
+        for reminder in reminders:
+            reminder.cancel()
+        for number, handler in previous.items():
+            signal.signal(number, handler)
 
 
 def _fail(message: str, status: int) -> int:

@@ -35,7 +35,7 @@ class Block:
         matrices = matrices if self.left is None else self.left @ matrices
         widths = [shapes[name].numel() // len(self.values) for name in self.names]
         parts = zip(self.names, matrices.split(widths, dim=-1), strict=True)
-        return {name: part.reshape(len(matrices), *shapes[name]) for name, part in parts}
+        return {name: part.contiguous().view(-1, *shapes[name]) for name, part in parts}
 
 
 def diagonalised(matrix: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
