@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import dubito as db
 from dubito.base.spaces import Affine, Subset
 from dubito.inference.flat_prior import FlatPrior
-from dubito.inference.problem import Problem
+from dubito.inference.problem import Problem, Region
 from dubito.inference.target import Target
 
 
@@ -52,13 +52,13 @@ def test_subspaces():
     )
     affine = Affine(origin, torch.tensor([[2.0], [1.0]]).double())
     precision, mode = precision_and_mode(
-        Target(problem, prior, space=affine, likelihood_temperature=3)
+        Target(replace(problem, region=Region(affine, prior, 3)), prior)
     )
     assert (precision.item(), mode.item()) == pytest.approx((138.3333, 0.057831), rel=1e-5)
     assert_close(affine.coordinates(affine.weights(mode[None])), mode[None])
     # The slope alone, the bias being 1/2: precision 25 + Σx²/σ², mean Σx(y - 1/2)/σ² over that.
     precision, mode = precision_and_mode(
-        Target(problem, prior, space=Subset(origin, torch.tensor([0])))
+        Target(replace(problem, region=Region(Subset(origin, torch.tensor([0])), prior)), prior)
     )
     assert (precision.item(), mode.item()) == pytest.approx((85, 42 / 85))
 

@@ -11,15 +11,35 @@ if TYPE_CHECKING:
     from dubito.fitting import fit
     from dubito.inference.posterior import Posterior
     from dubito.loading import load
-    from dubito.methods import MAP, MCLMC, SWA, SWAG, Ensemble, Laplace, MCDropout
+    from dubito.methods import (
+        HMC,
+        MAP,
+        MCLMC,
+        NUTS,
+        SGMCMC,
+        SMC,
+        SWA,
+        SWAG,
+        VI,
+        EllipticalSlice,
+        Ensemble,
+        Laplace,
+        MCDropout,
+    )
     from dubito.predictive import Predictive
 
 __all__ = [
+    "HMC",
     "MAP",
     "MCLMC",
+    "NUTS",
+    "SGMCMC",
+    "SMC",
     "SWA",
     "SWAG",
+    "VI",
     "Check",
+    "EllipticalSlice",
     "Ensemble",
     "FitError",
     "InputError",
@@ -38,16 +58,11 @@ __all__ = [
 
 # Names are imported on first use, so that `dubito --help` answers without torch.
 _HOMES = {
+    **dict.fromkeys(("HMC", "MAP", "MCLMC", "NUTS", "SGMCMC", "SMC", "SWA", "SWAG"), "methods"),
+    **dict.fromkeys(("VI", "EllipticalSlice", "Ensemble", "Laplace", "MCDropout"), "methods"),
     "Check": "checks",
-    "Ensemble": "methods",
     "FitError": "errors",
     "InputError": "errors",
-    "Laplace": "methods",
-    "MAP": "methods",
-    "MCDropout": "methods",
-    "SWA": "methods",
-    "SWAG": "methods",
-    "MCLMC": "methods",
     "Posterior": "inference.posterior",
     "Predictive": "predictive",
     "TrustWarning": "errors",

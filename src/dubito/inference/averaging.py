@@ -13,7 +13,6 @@ from dubito.base.run import Run
 from dubito.inference import fit_checks
 from dubito.inference.beliefs import Belief, Empirical, Outputs
 from dubito.inference.draws import Draws
-from dubito.inference.flat_prior import DEFAULT_PRIOR, FlatPrior
 from dubito.inference.problem import Problem
 from dubito.inference.target import Target
 from dubito.inference.training import endless, log_likelihood
@@ -32,20 +31,18 @@ class Descent:
     """SGD with momentum on the mean loss, the prior being its weight decay. The noise is fixed."""
 
     def __init__(self, problem: Problem) -> None:
-        flat = FlatPrior.over(problem.network.layout, problem.prior or DEFAULT_PRIOR)
-        self._problem, self._target = problem, Target(problem, flat, for_mode=True)
+        self._problem, self._target = problem, Target(problem, problem.flat_prior(), for_mode=True)
         self._position = self._target.position(problem.starts)
         self._velocity = torch.zeros_like(self._position)
         self._buffers = {name: values.clone() for name, values in problem.starts.buffers.items()}
         self._batches = endless(problem)
 
     def advance(self, steps: int, rate: float, show: Callable[[int], None]) -> Draws:
-        own, size = (
-            {name: values[0] for name, values in self._buffers.items()},
-            self._problem.network.layout.size,
-        )
+        size = self._problem.network.layout.size
         for _ in range(steps):
-            gradient = self._target.minibatch_gradient(self._position, own, next(self._batches))
+            gradient = self._target.minibatch_gradient(
+                self._position, self._buffers, next(self._batches)
+            )
             self._velocity.mul_(MOMENTUM).add_(gradient, alpha=1 / self._problem.rows)
             self._position[:, :size] += rate * self._velocity[:, :size]
             show(1)
@@ -85,16 +82,11 @@ def schedule(epoch: int, start: int, initial: float, final: float) -> float:
 
 
 @torch.no_grad()
-def with_own_statistics(problem: Problem, weights: Tensor, run: Run) -> Draws:
-    """Draws whose BatchNorm statistics come from a pass over the data with their own weights."""
-    draws = Draws(
-        weights,
-        problem.starts.log_noise.expand(len(weights), -1).clone(),
-        {
-            name: own.expand(len(weights), *own.shape[1:]).clone()
-            for name, own in problem.starts.buffers.items()
-        },
-    )
+def with_own_statistics(problem: Problem, draws: Draws, run: Run) -> Draws:
+    """Give each the buffers of its start, and BatchNorm statistics from a pass over the data."""
+    each = len(draws) // len(problem.starts)
+    buffers = {name: own.repeat_interleave(each, 0) for name, own in problem.starts.buffers.items()}
+    draws = Draws(draws.weights, draws.log_noise, buffers)
     network = problem.network
     norms: list[Any] = [
         part
@@ -105,7 +97,7 @@ def with_own_statistics(problem: Problem, weights: Tensor, run: Run) -> Draws:
     if norms:
         with run.stage("BatchNorm statistics", len(draws)) as show:
             for index in range(len(draws)):
-                with network.holding(weights[index], draws.buffers_of(index)):
+                with network.holding(draws.weights[index], draws.buffers_of(index)):
                     _recount(network, norms, problem)
                 show(1)
     return draws
@@ -131,7 +123,7 @@ def evidence_estimates(
 ) -> dict[str, float]:
     """Three estimates of log p(data), at the given noise: see `SWAG`."""
     both = Draws.join([centre, draws])
-    prior = FlatPrior.over(problem.network.layout, problem.prior or DEFAULT_PRIOR)
+    prior = problem.flat_prior()
     log_joint = problem.rows * log_likelihood(problem, both, problem.data) + prior.log_prob(
         both.weights
     )
@@ -151,7 +143,7 @@ def evidence_estimates(
 class Iterates(Belief):
     """The stored points are draws from this Gaussian, each with its BatchNorm statistics."""
 
-    kind = "swag"
+    kind = "low_rank"
     gaussian: LowRank
 
     def outputs(self, network: Network, points: Draws, inputs: Inputs) -> Outputs:

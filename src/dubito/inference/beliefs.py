@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
@@ -13,6 +13,8 @@ from dubito.base.batches import Inputs
 from dubito.errors import InputError
 from dubito.inference.draws import Draws
 from dubito.network import Network
+
+NO_DENSITY = "only the Gaussians of SWAG and VI have a log_density."
 
 
 class Outputs(NamedTuple):
@@ -43,15 +45,15 @@ class Belief(ABC):
     def sample(self, network: Network, points: Draws, count: int, seed: int) -> Draws: ...
 
     def log_density(self, weights: Tensor) -> Tensor:
-        raise InputError("only a SWAG posterior has a log_density.")
+        raise InputError(NO_DENSITY)
 
+    @abstractmethod
     def stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """JSON and tensors."""
-        return {}, {}
 
     @classmethod
-    def restore(cls, header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Self:
-        return cls()
+    @abstractmethod
+    def restore(cls, header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Self: ...
 
     def mapped(self, change: Callable[[Tensor], Tensor]) -> Self:
         header, tensors = self.stored()
@@ -66,9 +68,14 @@ def belief_of_kind(kind: str) -> type[Belief]:
 
 @dataclass(frozen=True)
 class Empirical(Belief):
-    """The stored points are the draws."""
+    """The stored points are the draws.
+
+    Attributes:
+        statistics: What a sampler noted at each, `(chains, draws)`.
+    """
 
     kind = "draws"
+    statistics: Mapping[str, Tensor] = field(default_factory=dict)
 
     def outputs(self, network: Network, points: Draws, inputs: Inputs) -> Outputs:
         return Outputs(network.outputs(points.weights, points.buffers, inputs))
@@ -76,6 +83,13 @@ class Empirical(Belief):
     def sample(self, network: Network, points: Draws, count: int, seed: int) -> Draws:
         order = torch.randperm(len(points), generator=torch.Generator().manual_seed(seed))
         return points[order[torch.arange(count) % len(points)]]
+
+    def stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        return {}, dict(self.statistics)
+
+    @classmethod
+    def restore(cls, header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Self:
+        return cls(tensors)
 
 
 @dataclass(frozen=True)

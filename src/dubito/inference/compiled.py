@@ -1,10 +1,11 @@
-"""Adam's and MCLMC's loops inside the kernel.
+"""The loops of Adam, MCLMC and NUTS inside the kernel.
 
-A gradient of a small network takes tens of microseconds, and a step of either in torch takes
+A gradient of a small network takes tens of microseconds, and a step of any in torch takes
 hundreds. Each loop is tested step for step against its twin in `dubito.samplers`.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -13,7 +14,9 @@ from dubito.network.kernel import library
 from dubito.network.kernel.density import FusedDensity
 from dubito.network.kernel.library import address
 from dubito.samplers.adam import Adam
+from dubito.samplers.hamiltonian import Info, State
 from dubito.samplers.mclmc import Chains, Pace
+from dubito.samplers.nuts import NoUTurn
 
 
 def run_adam(density: FusedDensity, adam: Adam, rates: Tensor) -> None:
@@ -29,6 +32,31 @@ def run_adam(density: FusedDensity, adam: Adam, rates: Tensor) -> None:
     )
     density.run(library.Task.ADAM, adam.position, arguments, steps)
     adam.steps += steps
+
+
+@dataclass(frozen=True)
+class CompiledNoUTurn(NoUTurn):
+    log_density: FusedDensity
+
+    def transition(self, state: State, momentum: Tensor, uniforms: Tensor) -> tuple[State, Info]:
+        assert 0 < self.max_depth <= library.MAX_DEPTH
+        state, shape = State(*(part.clone() for part in state)), state.position.shape
+        strides, info = (
+            self.step_size.float()[:, None] * self.scale,
+            uniforms.new_empty(shape[0], 3),
+        )
+        count = 2 * self.max_depth + 2**self.max_depth
+        arguments = library.Nuts(
+            max_depth=self.max_depth,
+            strides=address(strides, shape=shape),
+            momenta=address(momentum, shape=shape),
+            uniforms=address(uniforms, torch.float64, (shape[0], count)),
+            values=address(state.log_density, torch.float64, shape[:1]),
+            gradients=address(state.gradient, shape=shape),
+            info=address(info, torch.float64),
+        )
+        self.log_density.run(library.Task.NUTS, state.position, arguments, steps=16)
+        return state, Info(info[:, 0], info[:, 1] > 0, info[:, 2].long())
 
 
 class CompiledChains(Chains):

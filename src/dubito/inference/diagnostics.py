@@ -15,25 +15,27 @@ from dubito.checks import Check, judge
 from dubito.inference.draws import Draws
 from dubito.inference.problem import Problem
 from dubito.inference.training import log_likelihood
+from dubito.samplers.tempering import Population
 
 _PROBES = 24
 _MIN_DRAWS = 8
 _LONGER = "Run longer: raise warmup and thin, or for a table use --effort thorough."
 
 
-def of_chains(problem: Problem, draws: Draws, chains: int) -> list[Check]:
+def of_chains(problem: Problem, draws: Draws, chains: int, least: int = 20) -> list[Check]:
+    """`least` is the fewest effective draws that pass."""
     length = len(draws) // chains
     if length < _MIN_DRAWS:
         finding = f"Each chain kept {length} draws, too few to tell whether it mixed."
         return [judge("ess", length, finding, f"Keep at least {_MIN_DRAWS}.", warn=True)]
     series = _predictions(problem, draws).reshape(chains, length, -1).mT.cpu().numpy()
-    checks = _mixing(series)
+    checks = _mixing(series, least)
     if chains > 1:
         checks.append(_agreement(problem, draws, chains))
     return checks
 
 
-def _mixing(series: np.ndarray) -> list[Check]:
+def _mixing(series: np.ndarray, least: int) -> list[Check]:
     """From predictions `(chains, probes, draws)`."""
     from arviz_stats.base import array_stats
 
@@ -62,7 +64,7 @@ def _mixing(series: np.ndarray) -> list[Check]:
             ess,
             f"The {chains * length:,} draws are worth about {ess:,.0f} independent ones.",
             f"That is too few to trust the intervals. {_LONGER}",
-            warn=ess < max(20, 5 * chains),
+            warn=ess < max(least, 5 * chains),
         ),
     ]
 
@@ -84,6 +86,17 @@ def _agreement(problem: Problem, draws: Draws, chains: int) -> Check:
         "is often exactly one value can cause this; otherwise try another seed.",
         warn=gap > 1 + 3 * wobble,
         fail=gap > 20 + 3 * wobble,
+    )
+
+
+def of_particles(population: Population) -> Check:
+    return judge(
+        "mixing",
+        population.memory,
+        f"Over {population.stages} stages, the particles' fit after their moves was correlated "
+        f"{population.memory:.2f} with that before.",
+        "They lag behind, so the evidence is too low. Raise moves, or use db.NUTS().",
+        warn=population.memory > 0.6,
     )
 
 

@@ -78,6 +78,32 @@ def mean_nll(posterior: NetworkPosterior, batches: Sequence[Batch]) -> float:
     return total / max(1, count)
 
 
+class Gain:
+    """What the starting model gains over a constant, on validation rows or else training rows."""
+
+    def __init__(self, problem: Problem, rows: int = 512) -> None:
+        self._where = "validation" if problem.unseen else "training"
+        self.rows = some_rows(problem.unseen or problem.sample, rows)
+        start, total, count = problem.starts[:1], 0.0, 0
+        for batch in self.rows:
+            outputs = problem.network.outputs(start.weights, start.buffers, batch.inputs)
+            p = Predictive(outputs, problem.likelihood, start.log_noise)
+            total -= p.log_prob(batch.targets).sum().item()
+            count += int(p.likelihood.observed(p.align(batch.targets)).sum())
+        self._own, self._constant = total / max(1, count), constant_nll(problem)
+
+    def kept(self, posterior: NetworkPosterior) -> float:
+        return self.kept_at(mean_nll(posterior, self.rows))
+
+    def kept_at(self, nll: float) -> float:
+        """As a share; a gain below 0.1 nats counts as that much."""
+        return 1 - (nll - self._own) / max(0.1, self._constant - self._own)
+
+    def finding(self, kept: float) -> str:
+        share = f"{min(1, max(0, kept)):.0%}"
+        return f"it keeps {share} of the model's gain over a constant on {self._where} rows"
+
+
 def constant_nll(problem: Problem) -> float:
     """On training rows, of the labels' frequencies or of a Gaussian for each output."""
     start, first = problem.starts[:1], trials.few_rows(problem.sample[0].inputs)
@@ -118,26 +144,28 @@ def _against_a_constant(
     problem: Problem, draws: Draws, remedy: str, limit: Callable[[float], float]
 ) -> list[Check]:
     """`limit` gives the highest quiet ratio of errors, from the size of numeric targets."""
-    ours = constant = size = 0.0
+    (ours, constant), size = torch.zeros(2, 2, dtype=torch.float64), 0.0
     for batch in problem.sample:
         outputs = problem.network.checked_outputs(draws.weights, draws.buffers, batch.inputs)
         predictive = Predictive(outputs, problem.likelihood, draws.log_noise)
         targets = predictive.align(batch.targets)
         if predictive.is_classes:
             labels = targets[problem.likelihood.observed(targets)]
-            counts = labels.unique(return_counts=True)[1].double()
-            ours -= predictive.log_prob(batch.targets).sum().item()
-            constant -= (counts * (counts / len(labels)).log()).sum().item()
+            if len(labels):
+                # By the NLL alone, a good but overconfident model would look untrained.
+                values = scores.pointwise([(predictive, batch.targets)])
+                ours += torch.stack([values["nll"].sum(), values["brier"].sum()])
+                shares = labels.unique(return_counts=True)[1].cpu() / len(labels)
+                errors = [torch.special.entr(shares).sum(), 1 - shares.square().sum()]
+                constant += len(labels) * torch.stack(errors)
         else:
             targets = targets.double()
             ours += (predictive.mean - targets).square().sum().item()
             constant += (targets - targets.mean(0)).square().sum().item()
             size = max(size, targets.square().mean().sqrt().item())
-    if (
-        sum(batch.targets.numel() for batch in problem.sample) < 20 * len(problem.sample)
-        or constant <= 0
-    ):
+    few = sum(batch.targets.numel() for batch in problem.sample) < 20 * len(problem.sample)
+    if few or constant.min() <= 0:
         return []  # The constant is fitted to each batch, which flatters it on a few rows.
-    ratio = min(ours / constant, 1e30)
+    ratio = min((ours / constant).min().item(), 1e30)
     finding = f"The error on training rows is {ratio:.2g} times that of a constant prediction."
     return [judge("fit", ratio, finding, remedy, warn=ratio > limit(size))]

@@ -79,6 +79,10 @@ class FlatPrior:
         return FlatPrior(self.parts + other.parts)
 
     @property
+    def size(self) -> int:
+        return sum(length for length, _ in self.parts)
+
+    @property
     def is_normal(self) -> bool:
         return all(type(prior) is Normal for _, prior in self.parts)
 
@@ -86,7 +90,7 @@ class FlatPrior:
         """A setting of the normal priors, for each coordinate."""
         values = [getattr(p, setting) if type(p) is Normal else otherwise for _, p in self.parts]
         lengths = torch.tensor([length for length, _ in self.parts])
-        return torch.tensor(values, dtype=torch.float32).repeat_interleave(lengths)
+        return torch.tensor(values, dtype=torch.float64).repeat_interleave(lengths)
 
     def log_prob(self, values: Tensor) -> Tensor:
         terms = [
@@ -122,6 +126,33 @@ class FlatPrior:
             position.append(part)
         return torch.cat(position, dim=1)
 
+    def sample(self, count: int, generator: torch.Generator) -> Tensor:
+        """Free positions, in float64."""
+        parts = []
+        for length, prior in self.parts:
+            noise = torch.randn(count, length, generator=generator, dtype=torch.float64)
+            if type(prior) is Normal:
+                parts.append(prior.mean + noise / math.sqrt(prior.precision))
+            else:
+                parts.append(_quantiles(prior, torch.special.ndtr(noise)))
+        return torch.cat(parts, dim=1)
+
     def _split(self, vectors: Tensor) -> list[tuple[Tensor, Prior]]:
         lengths, priors = zip(*self.parts, strict=True)
         return list(zip(vectors.split(lengths, dim=1), priors, strict=True))
+
+
+def _quantiles(prior: Prior, levels: Tensor) -> Tensor:
+    """Of the free position, by integrating the density: a user's prior has nothing else."""
+    flat = FlatPrior(((1, prior),))
+    edges = 1e-6 * torch.linspace(-28, 28, 2**17 + 1, dtype=torch.float64).sinh()
+    values, log_jacobian = flat.constrain(((edges[1:] + edges[:-1]) / 2)[:, None])
+    masses = (flat.log_prob(values) + log_jacobian).exp().nan_to_num(0, 0) * edges.diff()
+    if not abs(masses.sum() - 1) < 0.01:
+        raise InputError(
+            f"{prior!r} cannot be drawn from: its density sums to {masses.sum():.3g} and not to 1."
+        )
+    below = masses.cumsum(0) / masses.sum()
+    cells = torch.searchsorted(below, levels).clamp_max(len(masses) - 1)
+    left = ((below[cells] - levels) * masses.sum() / masses[cells]).nan_to_num(0).clamp(0, 1)
+    return edges[cells + 1].lerp(edges[cells], left)

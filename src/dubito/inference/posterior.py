@@ -4,7 +4,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -17,7 +17,8 @@ from dubito.base.run import seeded
 from dubito.base.settings import describe, whole_number
 from dubito.checks import Check
 from dubito.errors import InputError
-from dubito.inference.beliefs import Belief, Empirical, Outputs
+from dubito.inference import conversion
+from dubito.inference.beliefs import NO_DENSITY, Belief, Empirical, Outputs
 from dubito.inference.draws import Draws
 from dubito.inference.flat_prior import PriorChoice
 from dubito.likelihoods import Likelihood
@@ -27,6 +28,13 @@ from dubito.predictive import Predictive
 from dubito.predictive.scores import Pointwise, pointwise
 
 _RESOLVED = ("class_dim", "shift_labels")
+_SCORED_OUTPUTS = 2**20
+
+
+class DescriptionLength(NamedTuple):
+    total: float
+    weights: float
+    misfit: float
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -64,6 +72,16 @@ class Posterior(ABC):
         """For classes: the log evidence, less that of guessing. Above 0 beats guessing."""
         return self._estimate("log_ratio_to_null")
 
+    @property
+    def elbo(self) -> float:
+        """Of VI, with the KL divergence at its full weight: a lower bound on the log evidence."""
+        return self._estimate("elbo")
+
+    @property
+    def description_length(self) -> DescriptionLength:
+        """Of VI: minus the ELBO, in bits."""
+        return DescriptionLength(*map(self._estimate, ("bits", "weight_bits", "misfit_bits")))
+
     def _estimate(self, name: str) -> float:
         if name not in self.estimates:
             raise AttributeError(f"this {type(self.method).__name__} posterior has no {name}.")
@@ -82,8 +100,12 @@ class Posterior(ABC):
         """This posterior on another device."""
 
     def log_density(self, state: Mapping[str, Tensor]) -> float:
-        """Of the trainable weights in a state dict, under a SWAG posterior."""
-        raise InputError("only a SWAG posterior has a log_density.")
+        """Of the trainable weights in a state dict, under SWAG's or VI's Gaussian."""
+        raise InputError(NO_DENSITY)
+
+    def to_arviz(self) -> Any:
+        """The draws by chain, as an xarray DataTree. It needs the package arviz-base."""
+        raise InputError("this posterior has no draws of weights to convert.")
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file, which replaces an existing one only when it is complete."""
@@ -145,6 +167,13 @@ class NetworkPosterior(Posterior):
                 raise InputError(f"the state dict has no {name} of shape {tuple(shape)}.")
         return self.belief.log_density(layout.flatten(state).to(self.draws.weights)[None]).item()
 
+    def to_arviz(self) -> Any:
+        draws, chains = self.draws, self.chains
+        if self.belief.kind not in ("draws", "low_rank"):
+            draws, chains = self.belief.sample(self.network, draws, 100, seed=0), 1
+        statistics = self.belief.statistics if isinstance(self.belief, Empirical) else {}
+        return conversion.to_arviz(self.network.layout, draws, chains, statistics)
+
     def to(self, device: str | torch.device) -> Self:
         try:
             place = torch.empty(0, device=device).device
@@ -173,12 +202,20 @@ class NetworkPosterior(Posterior):
 
     def _predictions(self, data: Iterable[Batch]) -> Iterator[tuple[Predictive, Tensor]]:
         rows = 0
-        for batch in data:
+        for batch in (piece for whole in data for piece in self._pieces(whole)):
             batch.inputs.require_finite(rows)
             outputs = self._outputs(batch.inputs)
             self.likelihood.check_targets(outputs.draws, batch.targets, rows)
             yield self._predictive(outputs), batch.targets
             rows += batch.rows
+
+    def _pieces(self, batch: Batch) -> list[Batch]:
+        """A language model's outputs for a whole batch, under all draws, can take gigabytes."""
+        size = self.network.output_size(batch.inputs) if batch.divisible else 0
+        if size <= _SCORED_OUTPUTS:
+            return [batch]
+        rows = max(1, batch.rows * _SCORED_OUTPUTS // size)
+        return [batch.take(slice(start, start + rows)) for start in range(0, batch.rows, rows)]
 
     def _stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         network, (belief, own) = self.network, self.belief.stored()

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,17 +11,26 @@ from torch import Tensor, nn
 from dubito.base.batches import Batch
 from dubito.base.data import Data
 from dubito.base.run import Run, seeded
+from dubito.base.spaces import Space
 from dubito.checks import Check
 from dubito.errors import InputError
 from dubito.inference import examination
 from dubito.inference.draws import Draws
-from dubito.inference.flat_prior import FlatPrior, PriorChoice, completed
+from dubito.inference.flat_prior import DEFAULT_PRIOR, FlatPrior, PriorChoice, completed
 from dubito.likelihoods import Likelihood, as_likelihood
 from dubito.network import Network, trials
 from dubito.network.architecture import Architecture
 from dubito.network.layout import tensors_of
 from dubito.network.modules import Output, placement_of, private_copy
 from dubito.priors import Normal
+
+
+class Region(NamedTuple):
+    """A part of weight space, whose prior is on its own coordinates."""
+
+    space: Space
+    prior: FlatPrior
+    likelihood_temperature: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -36,6 +45,7 @@ class Problem:
         unseen: Some of the validation rows, fixed.
         checks: What was noticed in posing it.
         row_weights: `(chains, rows)`, for chains that are each to see other rows.
+        region: Where inference happens, if not over all weights.
     """
 
     network: Network
@@ -51,6 +61,7 @@ class Problem:
     checks: Sequence[Check] = ()
     unseen: Sequence[Batch] = ()
     row_weights: Tensor | None = None
+    region: Region | None = None
 
     @classmethod
     def pose(
@@ -115,6 +126,18 @@ class Problem:
                 f"Leave {name} out, or give one model for each."
             )
         return len(self.starts)
+
+    def flat_prior(self, chosen: PriorChoice = DEFAULT_PRIOR) -> FlatPrior:
+        """The region's prior, or else the user's, or else the one that the method has chosen."""
+        if self.region is not None:
+            return self.region.prior
+        return FlatPrior.over(self.network.layout, self.prior or chosen)
+
+    def tensor_sizes(self) -> dict[str, int]:
+        """The stretches of a target's position, by name."""
+        sizes = {name: shape.numel() for name, shape in self.network.layout.shapes.items()}
+        sizes = {"subspace": self.region.prior.size} if self.region else sizes
+        return sizes | {"log noise": self.starts.log_noise.shape[1]}
 
     def require_one_model(self, method: str) -> None:
         if len(self.starts) > 1:

@@ -1,32 +1,34 @@
 """The log density that methods climb or sample."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from dubito.base.batches import Batch
-from dubito.base.spaces import AllWeights, Space
+from dubito.base.spaces import AllWeights
 from dubito.inference.draws import Draws
 from dubito.inference.flat_prior import FlatPrior
-from dubito.inference.problem import Problem
+from dubito.inference.problem import Problem, Region
 from dubito.network.engines import Engine
 from dubito.network.kernel.density import FusedDensity
 
-_ALL_WEIGHTS = AllWeights()
+#: On a minibatch, the kernel beats torch's matrix products up to about so many weights.
+_MAX_FUSED_MINIBATCH_WEIGHTS = 20_000
 
 
 class Target:
     """log p(position) = (log likelihood / likelihood_temperature + log prior) / temperature.
 
     It alone knows the prior, the data size and the temperatures. A position `(chains, K)`
-    holds coordinates in the space, made free of any bounds, and then the inferred log noise
-    levels. All normalising constants are kept.
+    holds coordinates in the problem's space, made free of any bounds, and then the inferred log
+    noise levels. All normalising constants are kept.
 
     Args:
         prior: On the coordinates in the space.
-        buffers: Each chain's own, as in `Draws`.
+        buffers: Each chain's own, as in `Draws`, or one set for all.
         for_mode: Leave out the Jacobian of the bounds, which would move the mode.
     """
 
@@ -35,20 +37,35 @@ class Target:
         problem: Problem,
         prior: FlatPrior,
         *,
-        space: Space = _ALL_WEIGHTS,
         buffers: Mapping[str, Tensor] | None = None,
         temperature: float = 1.0,
         likelihood_temperature: float = 1.0,
         for_mode: bool = False,
         threads: int = 1,
     ) -> None:
-        self.problem, self._space, self._threads = problem, space, threads
-        self._prior = prior + problem.noise_prior()
-        self._buffers = buffers or {}
+        region = problem.region or Region(AllWeights(), prior)
+        self.problem, self._space, self._threads = problem, region.space, threads
+        self._noise_prior = problem.noise_prior()
+        self.prior = prior + self._noise_prior
+        self._buffers, self._may_fuse = buffers or {}, True
         self._temperature, self._for_mode = temperature, for_mode
-        self._likelihood_scale = 1 / (temperature * likelihood_temperature)
-        self.size = sum(length for length, _ in self._prior.parts)
+        tempering = likelihood_temperature * region.likelihood_temperature
+        self.likelihood_scale = 1 / (temperature * tempering)
+        self.size = self.prior.size
         self._coordinates = self.size - problem.starts.log_noise.shape[1]
+
+    def with_prior(self, prior: FlatPrior) -> "Target":
+        """Without packing the data again."""
+        other = copy.copy(self)
+        other.prior = prior + self._noise_prior
+        for cached in ("compiled", "is_plain", "prior_precision", "_prior_mean", "_prior_constant"):
+            vars(other).pop(cached, None)
+        return other
+
+    def without_kernel(self) -> "Target":
+        other = copy.copy(self)
+        other._may_fuse, other._fused_likelihood, other.compiled = False, None, None
+        return other
 
     @property
     def engine(self) -> Engine:
@@ -58,100 +75,162 @@ class Target:
     def torch_engine(self) -> Engine:
         return self.problem.network.torch_engine(self.problem.sample[0].inputs)
 
+    def minibatch_engine(self, chains: int = 1) -> Engine:
+        if self._packed(self.problem.sample[0].take(slice(2)), minibatch=True):
+            return "fused"
+        return self.torch_engine if chains > 1 and not self.problem.trains_differently else "loop"
+
+    @cached_property
+    def is_plain(self) -> bool:
+        """A position is the weights themselves, under normal priors."""
+        return self.prior.is_normal and isinstance(self._space, AllWeights)
+
     @cached_property
     def compiled(self) -> FusedDensity | None:
         """The whole density in the kernel, up to a constant, where the kernel covers it."""
-        plain = self._prior.is_normal and isinstance(self._space, AllWeights)
-        if not plain or self._fused_likelihood is None:
+        if not self.is_plain or self._fused_likelihood is None:
             return None
-        mean = self._prior.of_normals("mean", otherwise=0)
-        return self._fused_likelihood.with_prior(self._likelihood_scale, mean, self.prior_precision)
+        return self._fused_likelihood.with_prior(
+            self.likelihood_scale, self._prior_mean, self.prior_precision
+        )
 
     @cached_property
     def prior_precision(self) -> Tensor:
         """The tempered prior's curvature at each coordinate; where it is not normal, a guess."""
-        return self._prior.of_normals("precision", otherwise=1) / self._temperature
+        precision = self.prior.of_normals("precision", otherwise=1) / self._temperature
+        return precision.to(self.problem.starts.weights)
 
     def position(self, draws: Draws) -> Tensor:
         coordinates = self._space.coordinates(draws.weights)
-        return self._prior.free(torch.cat([coordinates, draws.log_noise], dim=1))
+        return self.prior.free(torch.cat([coordinates, draws.log_noise], dim=1))
 
     def draws(self, position: Tensor, buffers: Mapping[str, Tensor]) -> Draws:
-        return Draws(*self._unpack(self._prior.constrain(position)[0]), buffers)
+        return Draws(*self._unpack(self.prior.constrain(position)[0]), buffers)
 
-    @torch.enable_grad()
     def __call__(self, position: Tensor) -> tuple[Tensor, Tensor]:
         """The log density on all rows, in float64, and its gradient."""
         if self.compiled is not None:
             value, gradient = self.compiled(position)
             return value + self._prior_constant, gradient
-        position = position.detach().requires_grad_()
-        values, log_prior = self._values_and_log_prior(position)
-        point = torch.cat(self._unpack(values), dim=1)
-        log_likelihood, slope = (self._fused_likelihood or self._torch_likelihood)(point.detach())
-        # A function with the right gradient, which leaves the chain rule to autograd.
-        surrogate = self._likelihood_scale * (point * slope).sum() + log_prior.sum()
-        value = self._likelihood_scale * log_likelihood + log_prior.detach()
-        return value, torch.autograd.grad(surrogate, position)[0]
+        point, scale = self._point(position), self.likelihood_scale
+        buffers = {name: b.expand(len(point), *b.shape[1:]) for name, b in self._buffers.items()}
+        if self._fused_likelihood:
+            value, slope = self._fused_likelihood(point)
+        else:
+            value, slope = self._in_torch(point, buffers, self.problem.data.whole)
+        return scale * value + self.log_prior(position), self._chained(position, slope.mul_(scale))
 
-    @torch.enable_grad()
     def minibatch_gradient(
         self, position: Tensor, buffers: Mapping[str, Tensor], batch: Batch
     ) -> Tensor:
-        """An unbiased estimate for one chain `(1, K)`, with the network in training mode."""
-        problem = self.problem
-        position = position.detach().requires_grad_()
-        values, log_prior = self._values_and_log_prior(position)
-        weights, log_noise = self._unpack(values)
-        scale = self._likelihood_scale * problem.rows / batch.rows
-        with problem.network.holding(weights[0], buffers, training=problem.trains_differently):
-            outputs = problem.network.run(batch.inputs)[None]
-            log_likelihood = problem.likelihood.log_prob(outputs, batch.targets, log_noise).sum()
-            return torch.autograd.grad(scale * log_likelihood + log_prior.sum(), position)[0]
+        """An unbiased estimate, with the network in training mode, which moves the `buffers`."""
+        point = self._point(position)
+        if density := self._packed(batch, minibatch=True):
+            slope = density(point)[1]
+        elif len(point) > 1 and not self.problem.trains_differently:
+            slope = self._in_torch(point, buffers, [batch])[1]
+        else:
+            slopes = [
+                self._training_slope(one, {name: b[chain] for name, b in buffers.items()}, batch)
+                for chain, one in enumerate(point)
+            ]
+            slope = torch.stack(slopes) if len(slopes) > 1 else slopes[0][None]
+        scale = self.likelihood_scale * self.problem.rows / batch.rows
+        return self._chained(position, slope.mul_(scale))
 
     def log_prior(self, position: Tensor) -> Tensor:
+        if self.prior.is_normal:
+            offset = position - self._prior_mean
+            squares = (self.prior_precision * offset.square()).sum(1, dtype=torch.float64)
+            return self._prior_constant - squares / 2
         return self._values_and_log_prior(position)[1]
 
+    def prior_alone(self, position: Tensor) -> tuple[Tensor, Tensor]:
+        """The log density and its gradient, as they are before any data."""
+        return self.log_prior(position), self._chained(position, None)
+
+    def _point(self, position: Tensor) -> Tensor:
+        """The weights, followed by the log noise levels."""
+        if self.is_plain:
+            return position
+        return torch.cat(self._unpack(self.prior.constrain(position)[0]), dim=1)
+
+    def _chained(self, position: Tensor, slope: Tensor | None) -> Tensor:
+        """The gradient at a position, from the likelihood's at its point; that is used up."""
+        if self.is_plain:
+            slope = torch.zeros_like(position) if slope is None else slope
+            return slope.addcmul_(self.prior_precision, position - self._prior_mean, value=-1)
+        with torch.enable_grad():
+            position = position.detach().requires_grad_()
+            values, log_prior = self._values_and_log_prior(position)
+            total = log_prior.sum()
+            if slope is not None:
+                total = total + (torch.cat(self._unpack(values), dim=1) * slope).sum()
+            return torch.autograd.grad(total, position)[0]
+
     def _values_and_log_prior(self, position: Tensor) -> tuple[Tensor, Tensor]:
-        values, log_jacobian = self._prior.constrain(position)
-        log_prior = self._prior.log_prob(values) / self._temperature
+        values, log_jacobian = self.prior.constrain(position)
+        log_prior = self.prior.log_prob(values) / self._temperature
         return values, log_prior if self._for_mode else log_prior + log_jacobian
 
     def _unpack(self, values: Tensor) -> tuple[Tensor, Tensor]:
         return self._space.weights(values[:, : self._coordinates]), values[:, self._coordinates :]
 
     @cached_property
+    def _prior_mean(self) -> Tensor:
+        return self.prior.of_normals("mean", otherwise=0).to(self.problem.starts.weights)
+
+    @cached_property
     def _prior_constant(self) -> Tensor:
-        assert self.compiled is not None
-        assert self.compiled.prior_mean is not None
-        return self.log_prior(self.compiled.prior_mean[None].double())
+        return self._values_and_log_prior(self._prior_mean[None].double())[1]
 
     @cached_property
     def _fused_likelihood(self) -> FusedDensity | None:
-        problem = self.problem
-        mlp = problem.network.mlp(problem.sample[0].inputs)
-        if mlp is None or len(problem.data.whole) > 1:
+        data = self.problem.data
+        if self.problem.network.mlp(self.problem.sample[0].inputs) is None or len(data.whole) > 1:
             return None
-        batch = problem.data.whole[0]
-        return FusedDensity.pack(mlp, problem.likelihood, batch, problem.row_weights, self._threads)
+        return self._packed(data.whole[0], minibatch=False)
 
-    def _torch_likelihood(self, point: Tensor) -> tuple[Tensor, Tensor]:
+    def _packed(self, batch: Batch, *, minibatch: bool) -> FusedDensity | None:
+        problem = self.problem
+        large = problem.network.layout.size > _MAX_FUSED_MINIBATCH_WEIGHTS
+        if not self._may_fuse or (minibatch and (large or problem.trains_differently)):
+            return None
+        mlp = problem.network.mlp(problem.sample[0].inputs)
+        if mlp is None:
+            return None
+        weights = None if minibatch else problem.row_weights
+        return FusedDensity.pack(mlp, problem.likelihood, batch, weights, self._threads)
+
+    @torch.enable_grad()
+    def _training_slope(self, point: Tensor, buffers: Mapping[str, Tensor], batch: Batch) -> Tensor:
+        problem, point = self.problem, point.detach().requires_grad_()
+        weights, log_noise = point, point.new_zeros(0)
+        if len(point) > (size := problem.network.layout.size):
+            weights, log_noise = point.split([size, len(point) - size])
+        with problem.network.holding(weights, buffers, training=problem.trains_differently):
+            outputs = problem.network.run(batch.inputs)[None]
+            total = problem.likelihood.log_prob(outputs, batch.targets, log_noise[None]).sum()
+            return torch.autograd.grad(total, point)[0]
+
+    @torch.enable_grad()
+    def _in_torch(
+        self, point: Tensor, buffers: Mapping[str, Tensor], batches: Sequence[Batch]
+    ) -> tuple[Tensor, Tensor]:
         """Piece by piece, so that memory holds the activations of one piece only."""
         network, likelihood = self.problem.network, self.problem.likelihood
         total, slope = point.new_zeros(len(point), dtype=torch.float64), torch.zeros_like(point)
-        start = 0
-        for batch in self.problem.data.whole:
+        start, row_weights = 0, self.problem.row_weights
+        for batch in batches:
             for chains, rows in network.pieces(len(point), batch.inputs):
-                part, piece = point[chains].requires_grad_(), batch.take(rows)
-                buffers = {name: values[chains] for name, values in self._buffers.items()}
+                part, piece = point[chains].detach().requires_grad_(), batch.take(rows)
+                own = {name: values[chains] for name, values in buffers.items()}
                 weights, log_noise = part.tensor_split([network.layout.size], dim=1)
-                with network.traced(weights, buffers, piece.inputs) as outputs:
+                with network.traced(weights, own, piece.inputs) as outputs:
                     terms = likelihood.log_prob(outputs, piece.targets, log_noise)
                     by_row = terms.reshape(len(part), piece.rows, -1).sum(2, dtype=torch.float64)
-                    if self.problem.row_weights is not None:
-                        counts = self.problem.row_weights[chains, start : start + batch.rows][
-                            :, rows
-                        ]
+                    if row_weights is not None:
+                        counts = row_weights[chains, start : start + batch.rows][:, rows]
                         by_row = (by_row * counts).where(counts != 0, 0)
                     total[chains] += by_row.detach().sum(1)
                     slope[chains] += torch.autograd.grad(by_row.sum(), part)[0]

@@ -36,7 +36,7 @@ def train(
     """
     problem = target.problem
     whole = _takes_all_rows(target)
-    engine: Engine = target.engine if whole else "loop"
+    engine: Engine = target.engine if whole else target.minibatch_engine()
     if epochs == 0:
         return starts, engine
     batches = 1 if whole else problem.batches
@@ -128,7 +128,6 @@ class _Trainer:
         target, compiled = self.target, self.target.compiled if self.whole else None
         adam = Adam(target.position(self.start))
         buffers = {name: values.clone() for name, values in self.start.buffers.items()}
-        own = {name: values[0] for name, values in buffers.items()}
         batches = endless(target.problem)
         for stretch in (rates[:, None] * cosine_decay(steps)).split(
             math.ceil(steps / looks), dim=1
@@ -139,7 +138,9 @@ class _Trainer:
                 elif self.whole:
                     adam.step(target(adam.position)[1], block)
                 else:
-                    adam.step(target.minibatch_gradient(adam.position, own, next(batches)), block)
+                    adam.step(
+                        target.minibatch_gradient(adam.position, buffers, next(batches)), block
+                    )
                 self.show(block.shape[1])
             yield target.draws(adam.position, buffers).map(torch.clone)
 

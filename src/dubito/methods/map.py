@@ -1,9 +1,11 @@
 """The point estimate."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dubito.base.run import Run
-from dubito.inference.flat_prior import DEFAULT_PRIOR, FlatPrior
+from dubito.inference import fit_checks
+from dubito.inference.draws import Draws
+from dubito.inference.flat_prior import DEFAULT_PRIOR
 from dubito.inference.posterior import NetworkPosterior
 from dubito.inference.problem import Problem
 from dubito.inference.target import Target
@@ -34,18 +36,24 @@ class MAP(Method):
         if problem.prior is None and self.epochs is None:
             # Left to choose, we stop early: under a broad prior the mode learns rows by heart.
             problem = problem.with_own_validation(run)
-        prior = problem.prior or DEFAULT_PRIOR
-        flat = FlatPrior.over(problem.network.layout, prior)
-        target = Target(problem, flat, for_mode=True, threads=run.threads)
+        target = Target(problem, problem.flat_prior(), for_mode=True, threads=run.threads)
         draws, engine = train(
             target, problem.starts, run, epochs=self.epochs, learning_rate=self.learning_rate
         )
         return NetworkPosterior(
             method=self,
             likelihood=problem.likelihood,
-            prior=prior,
+            prior=problem.prior or DEFAULT_PRIOR,
             engine=engine,
             network=problem.network,
             draws=draws,
             chains=1,
         )
+
+
+def trained_start(problem: Problem, index: int, run: Run, *, redraw: bool = True) -> Draws:
+    """A starting point as it is, if it has plainly been trained, and else after `MAP`."""
+    problem = replace(problem, starts=problem.starting_point(index, run, redraw=redraw))
+    if [check.verdict for check in fit_checks.looks_trained(problem)] == ["ok"]:
+        return problem.starts
+    return MAP()._fit(problem, run.child("training", index)).draws

@@ -6,27 +6,20 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dubito.base.memory import require_memory
 from dubito.base.run import Run
 from dubito.checks import Check, judge
 from dubito.errors import FitError, InputError
-from dubito.inference import diagnostics
 from dubito.inference.compiled import CompiledChains
-from dubito.inference.draws import Draws
-from dubito.inference.flat_prior import DEFAULT_PRIOR, FlatPrior
-from dubito.inference.posterior import NetworkPosterior
-from dubito.inference.problem import Problem
 from dubito.inference.target import Target
-from dubito.inference.training import train
-from dubito.methods.method import Method
+from dubito.methods.chains import ChainMethod, Sampled
 from dubito.samplers import adaptation
 from dubito.samplers.mclmc import Chains, Pace, TorchChains
 
-_DEFAULT_STEPS = 5000
+_DEFAULT_STEPS, _DEFAULT_WARMUP = 5000, 2000
 
 
 @dataclass(frozen=True, kw_only=True)
-class MCLMC(Method):
+class MCLMC(ChainMethod):
     """Full-batch MCMC that tunes itself (Robnik et al. 2023), from trained starts.
 
     Each chain is first trained by Adam (Sommer et al. 2025), and then samples with the model in
@@ -37,101 +30,52 @@ class MCLMC(Method):
         chains: None means 4, or one for each model in a list.
         draws: Kept from each chain. None means 500 for a tiny model, down to 25 for a large one.
         thin: Steps from one draw to the next. None spreads the draws over 5,000 steps.
-        warmup: Steps spent on tuning, and not kept.
+        warmup: Steps spent on tuning, and not kept. None means 2,000.
         epochs: Of the warm start, as for `MAP`; 0 skips it.
         learning_rate: Of the warm start, as for `MAP`.
-        energy_variance: The step size is tuned to this mean squared energy error per parameter.
-        step_size: A fixed distance in weight space, in place of that tuning.
-        decoherence_length: The distance over which a chain forgets its direction; None tunes it.
         temperature: Samples exp(-U/temperature): 1 is Bayes, and less is a cold posterior.
         redraw: Start every chain but the first from fresh weights. Turn it off for a
             pretrained model.
+        energy_variance: The step size is tuned to this mean squared energy error per parameter.
+        step_size: A fixed distance in weight space, in place of that tuning.
+        decoherence_length: The distance over which a chain forgets its direction; None tunes it.
     """
 
-    chains: int | None = None
-    draws: int | None = None
-    thin: int | None = None
-    warmup: int = 2000
-    epochs: int | None = None
-    learning_rate: float | None = None
     energy_variance: float = 5e-4
     step_size: float | None = None
     decoherence_length: float | None = None
-    temperature: float = 1.0
-    redraw: bool = True
 
     def __post_init__(self) -> None:
-        self._whole("chains", "draws", "thin", at_least=1)
-        self._flag("redraw")
-        self._whole("warmup", "epochs", at_least=0)
-        self._real("learning_rate", "energy_variance", "temperature", above=0)
-        self._real("step_size", "decoherence_length", above=0)
+        super().__post_init__()
+        self._real("energy_variance", "step_size", "decoherence_length", above=0)
 
-    def _fit(self, problem: Problem, run: Run) -> NetworkPosterior:
-        count, size = problem.count("chains", self.chains, default=4), problem.network.layout.size
-        draws = self.draws or min(500, max(25, 2**16 // size))
+    def _require_size(self, size: int) -> None:
+        if size < 2:
+            raise InputError(
+                "MCLMC needs at least two parameters, and the model has one. Use db.NUTS()."
+            )
+
+    def _sample(self, target: Target, position: Tensor, draws: int, run: Run) -> Sampled:
+        warmup = _DEFAULT_WARMUP if self.warmup is None else self.warmup
         thin = self.thin or math.ceil(_DEFAULT_STEPS / draws)
-        if size + problem.starts.log_noise.shape[1] < 2:
-            raise InputError("MCLMC needs at least two parameters, and the model has one.")
-        require_memory(
-            count * (draws + 16) * size * problem.starts.weights.element_size(),
-            problem.network.placement.device,
-            f"{count} chains of {draws} draws of {size:,} weights",
-            "Lower chains or draws, or freeze layers.",
-        )
-        prior = problem.prior or DEFAULT_PRIOR
-        flat = FlatPrior.over(problem.network.layout, prior)
-        starts = Draws.join(
-            [problem.starting_point(i, run, redraw=self.redraw) for i in range(count)]
-        )
-        mode = Target(problem, flat, buffers=starts.buffers, for_mode=True, threads=run.threads)
-        starts, _ = train(mode, starts, run, epochs=self.epochs, learning_rate=self.learning_rate)
-
-        target = Target(
-            problem, flat, buffers=starts.buffers, temperature=self.temperature, threads=run.threads
-        )
-        positions, errors = self._sample(target, target.position(starts), draws, thin, run)
-        buffers = {name: own.repeat_interleave(draws, 0) for name, own in starts.buffers.items()}
-        kept = target.draws(positions.flatten(0, 1), buffers)
-        checks = self._step_checks(errors, target.size)
-        if problem.row_weights is None:  # Otherwise the chains do not sample one posterior.
-            checks += diagnostics.of_chains(problem, kept, count)
-        return NetworkPosterior(
-            method=self,
-            likelihood=problem.likelihood,
-            prior=prior,
-            engine=target.engine,
-            checks=tuple(checks),
-            network=problem.network,
-            draws=kept,
-            chains=count,
-        )
-
-    def _sample(
-        self, target: Target, position: Tensor, draws: int, thin: int, run: Run
-    ) -> tuple[Tensor, Tensor]:
         chains = self._chains(target, position, run)
         aim = self.energy_variance if self.step_size is None else None
-        with run.stage("Sampling", self.warmup + draws * thin) as show:
+        with run.stage("Sampling", warmup + draws * thin) as show:
             adaptation.warm_up(
                 chains,
                 target,
-                self.warmup,
+                warmup,
                 energy_variance=aim,
-                prior_precision=target.prior_precision.to(position),
+                prior_precision=target.prior_precision,
                 tune_length=self.decoherence_length is None,
                 show=show,
             )
-            return adaptation.draw(chains, draws, thin, energy_variance=aim, show=show)
+            positions, errors = adaptation.draw(chains, draws, thin, energy_variance=aim, show=show)
+        diverging = errors.isnan().unflatten(1, (draws, thin)).any(2).float()
+        return Sampled(positions, self._step_checks(errors, target.size), {"diverging": diverging})
 
     def _chains(self, target: Target, position: Tensor, run: Run) -> Chains:
-        value, gradient = target(position)
-        if not (value.isfinite().all() and gradient.norm(dim=1).isfinite().all()):
-            raise FitError(
-                "the log density or its gradient is not finite where the chains start. "
-                "Bring the inputs and targets to a scale near 1."
-            )
-        ones, root = torch.ones_like(value), math.sqrt(target.size)
+        ones, root = position.new_ones(len(position), dtype=torch.float64), math.sqrt(target.size)
         pace = Pace.start(
             (self.step_size or 1e-3) * ones, (self.decoherence_length or 0.5 * root) * ones
         )

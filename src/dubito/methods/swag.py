@@ -12,6 +12,7 @@ from dubito.inference.draws import Draws
 from dubito.inference.flat_prior import DEFAULT_PRIOR
 from dubito.inference.posterior import NetworkPosterior
 from dubito.inference.problem import Problem
+from dubito.inference.target import Target
 from dubito.methods.method import Method
 from dubito.samplers.iterates import Moments
 
@@ -81,12 +82,13 @@ class _Averaging(Method):
         return moments
 
     def _at_the_mean(self, problem: Problem, moments: Moments, run: Run) -> NetworkPosterior:
-        centre = averaging.with_own_statistics(problem, moments.mean[None], run)
+        centre = replace(problem.starts, weights=moments.mean[None])
+        centre = averaging.with_own_statistics(problem, centre, run)
         return NetworkPosterior(
             method=self,
             likelihood=problem.likelihood,
             prior=problem.prior or DEFAULT_PRIOR,
-            engine="loop",
+            engine=Target(problem, problem.flat_prior()).minibatch_engine(),
             network=problem.network,
             draws=problem.with_fitted_noise(centre),
         )
@@ -157,7 +159,8 @@ class SWAG(_Averaging):
         def with_scale(scale: float) -> tuple[NetworkPosterior, averaging.Iterates]:
             belief = averaging.Iterates(moments.gaussian(scale))
             weights = belief.gaussian.sample(self.draws, run.child("draws").seed)
-            draws: Draws = averaging.with_own_statistics(problem, weights, run)
+            draws = Draws(weights, centre.draws.log_noise.repeat(len(weights), 1), {})
+            draws = averaging.with_own_statistics(problem, draws, run)
             return replace(centre, draws=draws, belief=belief), belief
 
         scale = self.scale or (0.5 if self.rank else 1.0)

@@ -214,6 +214,10 @@ class Network:
         """About how many numbers one pass makes."""
         return 1 + int(self._measured(inputs).expansion * inputs.elements)
 
+    def output_size(self, inputs: Inputs) -> int:
+        """About how many numbers one pass returns."""
+        return int(self._measured(inputs).yields * inputs.elements)
+
     def pieces(self, draws: int, inputs: Inputs) -> Iterator[tuple[slice, slice]]:
         """Slices of draws and of rows, each pair small enough for the memory budget."""
         activations = self.activations(inputs)

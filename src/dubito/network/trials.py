@@ -18,8 +18,9 @@ Call = Callable[[Inputs], Tensor]
 class Shape(NamedTuple):
     #: Of the outputs, for two rows or more.
     ndim: int
-    #: Activations for each element of the inputs.
+    #: Activations, and outputs, for each element of the inputs.
     expansion: float
+    yields: float
 
 
 def few_rows(inputs: Inputs) -> Inputs:
@@ -67,7 +68,8 @@ def measure(module: nn.Module, call: Call, inputs: Inputs) -> tuple[Tensor, Shap
             if not isinstance(part, torch.jit.ScriptModule):
                 hooks.enter_context(part.register_forward_hook(count))
         outputs = _numbers(call(inputs))
-    return outputs, Shape(outputs.ndim, (sum(made) + outputs.numel()) / max(1, inputs.elements))
+    elements, size = max(1, inputs.elements), outputs.numel()
+    return outputs, Shape(outputs.ndim, (sum(made) + size) / elements, size / elements)
 
 
 @torch.no_grad()

@@ -70,7 +70,9 @@ class Predictive:
         self.outputs = outputs
         self.likelihood = as_likelihood(likelihood)
         self._dtype = torch.promote_types(outputs.dtype, torch.float32)
-        self._log_noise = None if log_noise is None else log_noise.double()
+        # For a row as large as a language model's, float64 would take gigabytes.
+        self._precise = self._dtype if outputs[:, :1].numel() > 2**22 else torch.float64
+        self._log_noise = None if log_noise is None else log_noise.to(self._precise)
         self._components, self._model = outputs, self.likelihood
         if latent is not None and type(self.likelihood) is Gaussian:
             self._components, self._model = latent, _AroundLatent(self.likelihood)
@@ -111,7 +113,7 @@ class Predictive:
         """One value per target element, 0 where the label is ignored."""
         targets = self._checked(targets)
         pieces = [
-            self._model.log_prob(outputs.double(), part, self._log_noise).logsumexp(0)
+            self._model.log_prob(outputs.to(self._precise), part, self._log_noise).logsumexp(0)
             for outputs, part in self._pieces(targets)
         ]
         observed = self.likelihood.observed(self.align(targets)).reshape(targets.shape)
@@ -223,7 +225,7 @@ class Predictive:
 
     def _law(self, outputs: Tensor, draws: slice | Tensor = slice(None)) -> Distribution:
         log_noise = None if self._log_noise is None else self._log_noise[draws]
-        return self._model.distribution_given(outputs.double(), log_noise)
+        return self._model.distribution_given(outputs.to(self._precise), log_noise)
 
     def _checked(self, targets: Any) -> Tensor:
         tensor = as_tensor(targets, "the targets").to(self.outputs.device)

@@ -75,7 +75,7 @@ def _class_scores(law: Distribution, labels: Tensor) -> Tensor:
     probs = classes.probabilities(law).mean(0)
     confidence, favourite = probs.max(-1)
     brier = probs.square().sum(-1) - 2 * probs.gather(-1, labels[..., None])[..., 0] + 1
-    return torch.stack([(favourite == labels).double(), confidence, brier], dim=-1)
+    return torch.stack([(favourite == labels).to(probs), confidence, brier], dim=-1)
 
 
 def _number_scores(law: Distribution, targets: Tensor) -> Tensor:

@@ -34,3 +34,14 @@ def chain_noise(seeds: Sequence[int], device: torch.device) -> Noise:
         return values
 
     return noise
+
+
+def shared_noise(seed: int, device: torch.device) -> Noise:
+    """One stream, for particles that always run together."""
+    generator = torch.Generator(device).manual_seed(seed)
+    return lambda like: torch.empty_like(like).normal_(generator=generator)
+
+
+def uniform(noise: Noise, like: Tensor, count: int) -> Tensor:
+    """So many numbers between 0 and 1 for each chain, in float64."""
+    return torch.special.ndtr(noise(like.new_empty(len(like), count)).double())

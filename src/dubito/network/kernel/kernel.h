@@ -71,6 +71,15 @@ typedef struct {
 } Mclmc;
 
 typedef struct {
+    int64_t max_depth;
+    const float *strides, *momenta; /* a stride is the step size times the scale */
+    const double *uniforms;         /* (chains, 2 max_depth + 2^max_depth) */
+    double *values;                 /* with the gradients, those at the positions */
+    float *gradients;
+    double *info; /* (chains, 3): mean acceptance, whether it diverged, and steps */
+} Nuts;
+
+typedef struct {
     const uint32_t *seeds;
     int64_t draw;
     float *values;
@@ -79,7 +88,7 @@ typedef struct {
 /* A task does one chain's share of a job, in scratch memory that belongs to its thread. */
 typedef void Task(const Job *job, const void *arguments, int64_t chain, float *scratch);
 
-enum { OUTPUTS, GRADIENTS, ADAM, MCLMC, NOISE, TASKS };
+enum { OUTPUTS, GRADIENTS, ADAM, MCLMC, NOISE, NUTS, TASKS };
 
 typedef struct {
     size_t (*scratch_floats)(const Job *job, int64_t task);

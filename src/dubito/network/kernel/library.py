@@ -13,6 +13,7 @@ from torch import Tensor
 from dubito.errors import InputError
 
 TILE = 64
+MAX_DEPTH = 16
 VARIANTS = ("baseline", "avx2", "avx512")
 ACTIVATIONS = ("identity", "relu", "silu", "tanh")
 LIKELIHOODS = ("gaussian", "heteroscedastic", "bernoulli", "categorical")
@@ -24,6 +25,7 @@ class Task(enum.IntEnum):
     ADAM = 2
     MCLMC = 3
     NOISE = 4
+    NUTS = 5
 
 
 class Job(ctypes.Structure):
@@ -76,6 +78,18 @@ class Mclmc(ctypes.Structure):
         ("max_error", c_double),
         ("energy_variances", c_void_p),
         ("errors", c_void_p),
+    )
+
+
+class Nuts(ctypes.Structure):
+    _fields_ = (
+        ("max_depth", c_int64),
+        ("strides", c_void_p),
+        ("momenta", c_void_p),
+        ("uniforms", c_void_p),
+        ("values", c_void_p),
+        ("gradients", c_void_p),
+        ("info", c_void_p),
     )
 
 

@@ -13,6 +13,7 @@
 
 #include "adam.h"
 #include "mclmc.h"
+#include "nuts.h"
 
 static size_t scratch_floats(const Job *job, int64_t task) {
     switch (task) {
@@ -20,11 +21,12 @@ static size_t scratch_floats(const Job *job, int64_t task) {
     case GRADIENTS: return density_floats(job);
     case ADAM: return density_floats(job) + padded(job->size);
     case MCLMC: return density_floats(job) + MCLMC_VECTORS * padded(job->size);
+    case NUTS: return density_floats(job) + NUTS_VECTORS * padded(job->size);
     default: return padded(job->size);
     }
 }
 
 const Variant VARIANT = {
     scratch_floats,
-    {outputs_task, gradients_task, adam_task, mclmc_task, noise_task},
+    {outputs_task, gradients_task, adam_task, mclmc_task, noise_task, nuts_task},
 };

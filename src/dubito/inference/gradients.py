@@ -1,0 +1,63 @@
+"""The gradients of the stochastic methods: of one minibatch after another, or of all rows."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+from dubito.base.run import seeded
+from dubito.inference.target import Target
+from dubito.inference.training import endless
+from dubito.network.engines import Engine
+
+#: Up to so many multiply-adds and activations, all rows cost little more than a minibatch.
+_CHEAP_WORK, _CHEAP_ACTIVATIONS = 2**21, 2**17
+
+
+class Gradients:
+    """All chains see the same batches, in an order that does not depend on their number.
+
+    Attributes:
+        exact: Every step uses all rows, as it does where they are few and no batch size is given.
+    """
+
+    def __init__(self, target: Target, buffers: Mapping[str, Tensor]) -> None:
+        problem, first = target.problem, target.problem.sample[0]
+        self.target, self._batches = target, endless(problem)
+        self._buffers = {name: values.clone() for name, values in buffers.items()}
+        activations = problem.network.activations(first.inputs) * problem.rows / first.rows
+        cheap = problem.rows * problem.network.layout.size <= _CHEAP_WORK
+        cheap = cheap and activations <= _CHEAP_ACTIVATIONS and problem.data.batch_size is None
+        self.exact = not problem.trains_differently and (cheap or problem.batches == 1)
+        self.per_epoch = 1 if self.exact else problem.batches
+        #: The rows of the latest batch.
+        self.rows = problem.rows
+
+    def use_the_module(self) -> None:
+        """For hooks on its layers, which the kernel would pass by."""
+        self.target = self.target.without_kernel()
+
+    def engine(self, chains: int) -> Engine:
+        engine = self.target.engine if self.exact else self.target.minibatch_engine(chains)
+        return "loop" if engine == "vmap" and chains == 1 else engine
+
+    def __call__(self, position: Tensor) -> Tensor:
+        if self.exact:
+            return self.target(position)[1]
+        batch = next(self._batches)
+        self.rows = batch.rows
+        return self.target.minibatch_gradient(position, self._buffers, batch)
+
+    def of_one_batch(self) -> Callable[[Tensor], Tensor]:
+        """A fixed function: always the same rows, and the same dropout masks."""
+        if self.exact:
+            return self
+        # The larger of two, since an epoch's last batch may be tiny.
+        batch = max(next(self._batches), next(self._batches), key=lambda batch: batch.rows)
+        seed = int(torch.randint(2**31, ()))
+
+        def gradient(position: Tensor) -> Tensor:
+            with seeded(seed, position.device):
+                return self.target.minibatch_gradient(position, self._buffers, batch)
+
+        return gradient

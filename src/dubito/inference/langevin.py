@@ -1,0 +1,167 @@
+"""Chains of SG-MCMC under way: their tuning, and the temperatures that they really run at."""
+
+import math
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+from dubito.checks import Check, judge
+from dubito.inference.gradients import Gradients
+from dubito.samplers import langevin
+from dubito.samplers.kernel import Noise
+from dubito.samplers.langevin import Stride
+
+#: Up to so many coordinates, each has a mass of its own: its mean squared gradient.
+TINY = 50
+_PROBES, _POWER_STEPS = 8, 8
+#: At the top of a cycle: h² times the largest curvature, and the share of the temperature that
+#: minibatch noise may add. A constant step gets a third of each, since it never cools down.
+_STIFFNESS, _HEAT = 0.5, 0.2
+#: A tensor runs hot from this ratio on, beyond four standard errors.
+_HOT = 1.5
+
+
+class Tensors:
+    """Sums over each tensor's stretch of a position."""
+
+    def __init__(self, sizes: Mapping[str, int]) -> None:
+        self.sizes = {name: size for name, size in sizes.items() if size}
+
+    def means(self, values: Tensor) -> Tensor:
+        parts = values.split(list(self.sizes.values()), dim=-1)
+        return torch.stack([part.mean(-1) for part in parts], dim=-1)
+
+    def spread(self, values: Tensor) -> Tensor:
+        lengths = torch.tensor(list(self.sizes.values()), device=values.device)
+        return values.repeat_interleave(lengths, dim=-1)
+
+
+class LangevinChains:
+    """`step_size` is h = √(learning rate/rows), and the masses are those of Wenzel et al."""
+
+    def __init__(
+        self,
+        gradients: Gradients,
+        position: Tensor,
+        tensors: Tensors,
+        noise: Noise,
+        *,
+        momentum: float,
+        temperature: float,
+        cycle: int | None,
+    ) -> None:
+        self._gradients, self._tensors, self._noise = gradients, tensors, noise
+        self._beta, self._temperature, self._cycle = momentum, temperature, cycle
+        self.position, self.momentum = position.clone(), torch.zeros_like(position)
+        self.scale, self.step_size = torch.ones_like(position), position.new_ones(len(position), 1)
+        self._squares: list[Tensor] = []
+
+    def advance(self, steps: int, show: Callable[[int], None], *, watch: bool = False) -> None:
+        """From the top of a cycle. If watched, the gradients go into the next `precondition`."""
+        reach = self.step_size * self.scale
+        for step in range(steps):
+            gradient = self._gradients(self.position)
+            if watch and step % 8 == 0:
+                self._squares.append(self._squared(gradient))
+            stride, noise = Stride.at(step, self._cycle, self._beta), self._noise(gradient)
+            langevin.advance(
+                self.position, self.momentum, gradient, noise, reach, stride, self._temperature
+            )
+            show(1)
+
+    def precondition(self) -> None:
+        if not self._squares and not self._gradients.exact:
+            probes = (self._gradients(self.position) for _ in range(_PROBES))
+            self._squares = [self._squared(gradient) for gradient in probes]
+        if self._squares:
+            rows = self._gradients.target.problem.rows
+            squares, self._squares = torch.stack(self._squares).mean(0) / rows**2, []
+            if self.position.shape[1] <= TINY:
+                self.scale = (squares.amin(1, keepdim=True) / squares).nan_to_num(1).sqrt()
+            else:
+                self.scale = self._tensors.spread(langevin.layer_scales(squares))
+
+    def find_step_size(self) -> None:
+        """The longest that is accurate on the stiffest direction, and that noise does not heat."""
+        share = 1 if self._cycle else 1 / 3
+        curvature, stiffest = self._largest_curvature()
+        square = _STIFFNESS * (1 + self._beta) / 2 / curvature
+        if not self._gradients.exact:
+            allowed = 2 * (1 - self._beta) * _HEAT * max(self._temperature, 0.01)
+            square = square.minimum(allowed / self._noise_variance(stiffest))
+        self.step_size = (share * square).sqrt()
+
+    def kinetic(self) -> Tensor:
+        """`(chains, tensors)`."""
+        return self._tensors.means(self.momentum.square())
+
+    def configurational(self, centre: Tensor) -> Tensor:
+        """(θ - centre)·∇U/n, whose mean is the temperature for any centre. A near one is quiet."""
+        count = min(4, self._gradients.per_epoch)
+        gradient = sum(self._gradients(self.position) for _ in range(count)) / count
+        return self._tensors.means((centre - self.position) * gradient)
+
+    def _squared(self, gradient: Tensor) -> Tensor:
+        if gradient.shape[1] <= TINY:
+            return gradient.square() + self._gradients.target.prior_precision
+        return self._tensors.means(gradient.square())
+
+    def _largest_curvature(self) -> tuple[Tensor, Tensor]:
+        """By power iteration, on differences over about the distance that a chain swings."""
+        gradient = self._gradients.of_one_batch()
+        here, direction = gradient(self.position), self._noise(self.position)
+        curvature = torch.full_like(self.step_size, 1e4)
+        for _ in range(_POWER_STEPS):
+            direction = torch.nn.functional.normalize(direction, dim=1)
+            length = curvature.rsqrt().clamp_min(1e-6)
+            there = gradient(self.position + length * self.scale * direction)
+            direction = self.scale * (here - there) / length
+            curvature = direction.norm(dim=1, keepdim=True).nan_to_num(1e12, 1e12).clamp_min(1e-4)
+        return curvature, direction / curvature
+
+    def _noise_variance(self, stiffest: Tensor) -> Tensor:
+        """Of the scaled gradient: in the worst tensor, or along the stiffest direction.
+
+        That one direction counts for less, the more others there are.
+        """
+        total, rows, previous = torch.zeros(()), 0, None
+        for _ in range(_PROBES + 1):
+            gradient = self.scale * self._gradients(self.position)
+            if previous is not None:
+                change = gradient - previous[0]
+                along = (change * stiffest).sum(1, keepdim=True).square()
+                both = [self._tensors.means(change.square()), along / math.sqrt(change.shape[1])]
+                # As if for a single row, since batches differ in size.
+                total = total + torch.cat(both, 1) / (1 / self._gradients.rows + 1 / previous[1])
+            previous, rows = (gradient, self._gradients.rows), rows + self._gradients.rows
+        return total.amax(1, keepdim=True) / _PROBES * (_PROBES + 1) / rows
+
+
+def temperature_check(
+    kind: str, readings: Tensor, tensors: Tensors, temperature: float, remedy: str
+) -> Check:
+    """From readings `(draws, tensors)`. Only heat counts: a chain yet to spread out reads cold."""
+    ratios, sizes = readings.double().cpu() / temperature, list(tensors.sizes.values())
+    means = ratios.mean(0)
+    errors = (
+        (2 / torch.tensor(sizes)).sqrt() if kind == "kinetic" or len(ratios) < 2 else ratios.std(0)
+    )
+    excess = means - 4 * errors / math.sqrt(len(ratios))
+    worst = int(excess.argmax())
+    finding = (
+        f"The {kind} temperature is {means[worst]:.3g} times its aim in "
+        f"{list(tensors.sizes)[worst]}, the tensor that is most clearly the hottest"
+    )
+    if kind == "kinetic":
+        low, high = torch.tensor([langevin.kinetic_interval(size) for size in sizes]).T
+        inside = ((ratios > low) & (ratios < high)).double().mean()
+        finding += f"; {inside:.0%} of all readings are within their 99% interval"
+    return judge(
+        f"{kind}_temperature",
+        means[worst].item(),
+        f"{finding}.",
+        f"The sampler runs hot, so the posterior is too wide. {remedy}",
+        warn=bool(excess[worst] > _HOT),
+        fail=bool(excess[worst] > 10),
+    )

@@ -1,0 +1,146 @@
+"""Climbing the ELBO by Adam, and what is read off the result."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dubito.base.run import Run
+from dubito.curvature.slopes import Layer
+from dubito.errors import FitError
+from dubito.inference import learned_prior, local_noise
+from dubito.inference.averaging import with_own_statistics
+from dubito.inference.draws import Draws
+from dubito.inference.gradients import Gradients
+from dubito.inference.langevin import Tensors
+from dubito.inference.problem import Problem
+from dubito.inference.target import Target
+from dubito.inference.training import log_likelihood
+from dubito.priors import Prior
+from dubito.samplers.adam import Adam, cosine_decay
+from dubito.samplers.families import Diagonal, Family
+from dubito.samplers.frames import Frame
+
+#: Up to so many coordinates, the frame comes from the curvature.
+_MAX_CURVED = 48
+#: A learned prior is fitted anew so many times.
+_LOOKS = 40
+
+
+def starting_frame(target: Target) -> tuple[Frame, float]:
+    """With the sd to start from, in its units."""
+    problem = target.problem
+    position = target.position(problem.starts)
+    if target.size <= _MAX_CURVED and problem.rows <= 10**5 and not problem.trains_differently:
+        return Frame.at_mode(target, position, target.prior_precision, rounds=4), 0.3
+    tensors = Tensors(problem.tensor_sizes())
+    sizes = tensors.means(position.square()).sqrt()
+    sizes = sizes.maximum(0.1 * sizes.median()).clamp(1e-6)
+    return Frame(position, tensors.spread(sizes)), 0.01
+
+
+@dataclass(frozen=True)
+class Ascent:
+    """Args:
+    rate: For the means; the other parameters have their own.
+    local: Use local reparameterisation where a layer allows. None also weighs the cost.
+    learns_prior: Fit the prior to the family as it goes (Graves 2011).
+    """
+
+    family: Family
+    gradients: Gradients
+    rate: float | None
+    local: bool | None
+    learns_prior: bool
+
+    def run(self, steps: int, show: Callable[[int], None]) -> Target:
+        """Moves the family. Returns the target, with the prior that it ended on."""
+        family, gradients = self.family, self.gradients
+        problem, origin = gradients.target.problem, family.frame.origin
+        layers = self._local_layers()
+        pairs = 0 if layers else self._pairs()
+        rates = torch.full_like(family.parameters, 0.03)
+        # Large models are pretrained, or at least far more delicate.
+        rates[:, : family.size] = self.rate or 0.03 * min(1, (1e3 / family.size) ** 0.35)
+        adam = Adam(family.parameters)
+        for step, decay in enumerate(cosine_decay(steps).tolist(), start=1):
+            noise = torch.randn_like(origin.expand(max(1, pairs), -1))
+            if layers and isinstance(family, Diagonal):
+                ascent = local_noise.ascent(family, noise, gradients, layers)
+            else:
+                ascent = family.ascent(torch.cat([noise, -noise]) if pairs else noise, gradients)
+            adam.step(ascent, decay * min(1, step / 20) * rates)
+            show(1)
+            if step % math.ceil(steps / _LOOKS) == 0 or step == steps:
+                if not family.parameters.sum().isfinite():
+                    raise FitError(
+                        f"VI diverged by step {step} of {steps}. Lower learning_rate, and bring "
+                        "the inputs and targets to a scale near 1."
+                    )
+                if self.learns_prior:
+                    prior = self.fitted_prior()
+                    gradients.target = gradients.target.with_prior(problem.flat_prior(prior))
+        return gradients.target
+
+    @property
+    def draws_a_step(self) -> int:
+        return 1 if self.local else max(1, 2 * self._pairs())
+
+    def fitted_prior(self) -> dict[str, Prior]:
+        family, layout = self.family, self.gradients.target.problem.network.layout
+        noise = even_noise(min(256, max(2, 2**18 // family.size)), family.frame.origin, seed=0)
+        return learned_prior.as_wide_as(layout, family.transform(noise)[0], centred=False)
+
+    def _local_layers(self) -> list[Layer]:
+        gradients = self.gradients
+        possible = isinstance(self.family, Diagonal) and gradients.target.is_plain
+        if not possible or self.local is False or (self.local is None and self._pairs() > 1):
+            return []
+        gradients.use_the_module()
+        return local_noise.eligible_layers(gradients.target.problem)
+
+    def _pairs(self) -> int:
+        """Of opposite draws in a step, as many as cost little more than one."""
+        gradients, problem = self.gradients, self.gradients.target.problem
+        if gradients.engine(2) == "loop" or problem.starts.buffers:
+            return 0
+        work = problem.rows / gradients.per_epoch * self.family.size
+        return int(min(8, 2**21 / work))
+
+
+def even_noise(count: int, like: Tensor, seed: int) -> Tensor:
+    """In opposite pairs, and where there are enough of them, with exactly the right covariance."""
+    generator, pairs = torch.Generator().manual_seed(seed), (count + 1) // 2
+    noise = torch.randn(pairs, like.shape[1], generator=generator)
+    if pairs >= 4 * like.shape[1]:
+        noise = math.sqrt(pairs) * torch.linalg.qr(noise.double()).Q
+    return torch.stack([noise, -noise], dim=1).flatten(0, 1)[:count].to(like)
+
+
+def drawn(family: Family, target: Target, count: int, run: Run) -> tuple[Draws, float]:
+    """Draws, and the KL divergence from the prior that they estimate."""
+    noise = even_noise(count, family.frame.origin, run.child("draws").seed)
+    positions, log_jacobian = family.transform(noise)
+    squares = noise.square().sum(1, dtype=torch.float64)
+    log_q = -(squares + family.size * math.log(2 * math.pi)) / 2 - log_jacobian
+    log_prior = torch.cat([target.log_prior(part) for part in positions.split(4)])
+    draws = with_own_statistics(target.problem, target.draws(positions, {}), run)
+    return draws, (log_q - log_prior).mean().item()
+
+
+def bound(problem: Problem, draws: Draws, kl: float) -> dict[str, float]:
+    """The ELBO, and its negative as a message length (Hinton & van Camp 1993)."""
+    work = problem.rows * draws.weights.shape[1]
+    some = draws[: max(4, 2**28 // work // 2 * 2)]
+    misfit = -problem.rows * log_likelihood(problem, some, problem.data).mean().item()
+    if not math.isfinite(misfit + kl):
+        raise FitError("the ELBO is not finite. Bring the inputs and targets to a scale near 1.")
+    return {
+        "elbo": -misfit - kl,
+        "log_evidence": -misfit - kl,
+        "bits": (misfit + kl) / math.log(2),
+        "weight_bits": kl / math.log(2),
+        "misfit_bits": misfit / math.log(2),
+    }

@@ -1,0 +1,102 @@
+"""What the full-batch samplers share: trained starts, a budget of draws, and checks on mixing."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from dubito.base.memory import require_memory
+from dubito.base.run import Run
+from dubito.checks import Check
+from dubito.errors import FitError
+from dubito.inference import diagnostics
+from dubito.inference.beliefs import Empirical
+from dubito.inference.draws import Draws
+from dubito.inference.flat_prior import DEFAULT_PRIOR
+from dubito.inference.posterior import NetworkPosterior
+from dubito.inference.problem import Problem
+from dubito.inference.target import Target
+from dubito.inference.training import train
+from dubito.methods.method import Method
+
+
+@dataclass(frozen=True)
+class Sampled:
+    #: `(chains, draws, K)`.
+    positions: Tensor
+    checks: Sequence[Check] = ()
+    #: `(chains, draws)` each, under ArviZ's names.
+    statistics: Mapping[str, Tensor] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChainMethod(Method):
+    """The settings are described at `MCLMC`."""
+
+    chains: int | None = None
+    draws: int | None = None
+    thin: int | None = None
+    warmup: int | None = None
+    epochs: int | None = None
+    learning_rate: float | None = None
+    temperature: float = 1.0
+    redraw: bool = True
+
+    def __post_init__(self) -> None:
+        self._whole("chains", "draws", "thin", at_least=1)
+        self._flag("redraw")
+        self._whole("warmup", "epochs", at_least=0)
+        self._real("learning_rate", "temperature", above=0)
+
+    @abstractmethod
+    def _sample(self, target: Target, position: Tensor, draws: int, run: Run) -> Sampled: ...
+
+    def _require_size(self, size: int) -> None:
+        """Refuse a number of coordinates that the sampler cannot work with."""
+
+    def _default_draws(self, size: int) -> int:
+        return min(500, max(25, 2**16 // size))
+
+    def _fit(self, problem: Problem, run: Run) -> NetworkPosterior:
+        count, size = problem.count("chains", self.chains, default=4), problem.network.layout.size
+        flat, draws = problem.flat_prior(), self.draws or self._default_draws(size)
+        self._require_size(flat.size + problem.starts.log_noise.shape[1])
+        require_memory(
+            count * (draws + 160) * size * problem.starts.weights.element_size(),
+            problem.network.placement.device,
+            f"{count} chains of {draws} draws of {size:,} weights",
+            "Lower chains or draws, freeze layers, or use db.SGMCMC().",
+        )
+        starts = Draws.join(
+            [problem.starting_point(i, run, redraw=self.redraw) for i in range(count)]
+        )
+        mode = Target(problem, flat, buffers=starts.buffers, for_mode=True, threads=run.threads)
+        starts, _ = train(mode, starts, run, epochs=self.epochs, learning_rate=self.learning_rate)
+
+        target = Target(
+            problem, flat, buffers=starts.buffers, temperature=self.temperature, threads=run.threads
+        )
+        position = target.position(starts)
+        value, gradient = target(position)
+        if not (value.isfinite().all() and gradient.norm(dim=1).isfinite().all()):
+            raise FitError(
+                "the log density or its gradient is not finite where the chains start. "
+                "Bring the inputs and targets to a scale near 1."
+            )
+        sampled = self._sample(target, position, draws, run)
+        buffers = {name: own.repeat_interleave(draws, 0) for name, own in starts.buffers.items()}
+        kept, checks = target.draws(sampled.positions.flatten(0, 1), buffers), list(sampled.checks)
+        if problem.row_weights is None:  # Otherwise the chains do not sample one posterior.
+            checks += diagnostics.of_chains(problem, kept, count)
+        return NetworkPosterior(
+            method=self,
+            likelihood=problem.likelihood,
+            prior=problem.prior or DEFAULT_PRIOR,
+            engine=target.engine,
+            checks=tuple(checks),
+            network=problem.network,
+            draws=kept,
+            belief=Empirical(sampled.statistics),
+            chains=count,
+        )

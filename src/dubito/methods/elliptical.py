@@ -1,0 +1,47 @@
+"""Elliptical slice sampling, around a Gaussian that is fitted to the posterior."""
+
+import math
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from dubito.base.run import Run
+from dubito.inference.target import Target
+from dubito.methods.chains import ChainMethod, Sampled
+from dubito.samplers.elliptical import Elliptical
+from dubito.samplers.frames import Frame
+from dubito.samplers.kernel import chain_noise
+
+_DEFAULT_STEPS, _DEFAULT_WARMUP = 2000, 200
+#: Beyond so many coordinates the curvature is too costly, and the prior shapes the ellipses.
+_MAX_CURVED = 1000
+
+
+@dataclass(frozen=True, kw_only=True)
+class EllipticalSlice(ChainMethod):
+    """An exact sampler with no step size (Murray et al. 2010), for up to some dozens of weights.
+
+    Its ellipses follow the curvature at each chain's start, so it takes any prior. It shares
+    `MCLMC`'s chain settings, and by default takes 2,000 steps after 200 of warm-up.
+    """
+
+    def _sample(self, target: Target, position: Tensor, draws: int, run: Run) -> Sampled:
+        warmup = _DEFAULT_WARMUP if self.warmup is None else self.warmup
+        thin = self.thin or math.ceil(_DEFAULT_STEPS / draws)
+        frame = Frame(position, target.prior_precision.rsqrt().expand_as(position))
+        if target.size <= _MAX_CURVED:
+            rounds = 4 if target.size <= 100 else 1
+            frame = Frame.at_mode(target, position, target.prior_precision, rounds)
+        kernel = Elliptical(frame.pulled_back(target))
+        noise = chain_noise(run.seeds("chain", len(position)), position.device)
+        state = kernel.init(0 * position, noise)
+        kept = position.new_empty(len(position), draws, target.size)
+        tries = position.new_zeros(len(position), draws)
+        with run.stage("Sampling", warmup + draws * thin) as show:
+            for step in range(-warmup, draws * thin):
+                state, count = kernel.step(state, noise)
+                if step >= 0:
+                    kept[:, step // thin] = frame(state.position)
+                    tries[:, step // thin] += count
+                show(1)
+        return Sampled(kept, statistics={"n_steps": tries})

@@ -1,0 +1,149 @@
+"""Hamiltonian Monte Carlo, with paths of a random length or to the first U-turn."""
+
+import math
+from abc import abstractmethod
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dubito.base.run import Run
+from dubito.checks import Check, judge
+from dubito.errors import FitError, InputError
+from dubito.inference.compiled import CompiledNoUTurn
+from dubito.inference.target import Target
+from dubito.methods.chains import ChainMethod, Sampled
+from dubito.network.kernel.library import MAX_DEPTH
+from dubito.samplers import windows
+from dubito.samplers.hamiltonian import Hamiltonian, Info, State
+from dubito.samplers.kernel import Kernel, chain_noise
+from dubito.samplers.nuts import NoUTurn
+from dubito.samplers.windows import Tuning
+
+#: Up to so many coordinates, paths are let run to their natural end. A network's never get there.
+_SMALL = 100
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Leapfrogging(ChainMethod):
+    step_size: float | None = None
+    acceptance: float = 0.8
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._real("step_size", above=0)
+        self._real("acceptance", above=0, below=1)
+
+    @abstractmethod
+    def _kernel(self, target: Target, tuning: Tuning) -> Kernel[State, Info]: ...
+
+    def _default_draws(self, size: int) -> int:
+        return 500 if size <= _SMALL else min(100, max(25, 2**22 // size))
+
+    def _sample(self, target: Target, position: Tensor, draws: int, run: Run) -> Sampled:
+        warmup = (400 if target.size <= _SMALL else 150) if self.warmup is None else self.warmup
+        thin, noise = (
+            self.thin or 1,
+            chain_noise(run.seeds("chain", len(position)), position.device),
+        )
+        kept, infos = position.new_empty(len(position), draws, target.size), []
+        with run.stage("Sampling", warmup + draws * thin) as show:
+            state, tuning = windows.warm_up(
+                lambda tuning: self._kernel(target, tuning),
+                State(position, *(target.compiled or target)(position)),
+                noise,
+                warmup,
+                step_size=self.step_size,
+                acceptance=self.acceptance,
+                show=show,
+            )
+            kernel = self._kernel(target, tuning)
+            for step in range(draws * thin):
+                state, info = kernel.step(state, noise)
+                kept[:, step // thin] = state.position
+                infos.append(torch.stack([part.double() for part in info], dim=1))
+                show(1)
+        acceptance, diverged, steps = torch.stack(infos, 1).unflatten(1, (draws, thin)).unbind(-1)
+        statistics = {
+            "acceptance_rate": acceptance.mean(2),
+            "diverging": diverged.amax(2),
+            "n_steps": steps.sum(2),
+            "step_size": tuning.step_size[:, None].expand(-1, draws),
+        }
+        return Sampled(kept, self._path_checks(acceptance.flatten(1), diverged), statistics)
+
+    def _path_checks(self, acceptance: Tensor, diverged: Tensor) -> list[Check]:
+        remedy = (
+            "Leave step_size to be tuned."
+            if self.step_size
+            else "Raise warmup, or raise acceptance towards 1 for shorter steps."
+        )
+        if acceptance.mean() < 0.02:
+            raise FitError(
+                f"the steps are far too long: {acceptance.mean():.1%} of the paths were accepted, "
+                f"and {diverged.mean():.0%} diverged. {remedy}"
+            )
+        worst, share = acceptance.mean(1).min().item(), diverged.mean().item()
+        return [
+            judge(
+                "acceptance",
+                worst,
+                f"The worst chain accepted {worst:.0%} of its moves.",
+                f"Its steps are too long. {remedy}",
+                warn=worst < min(0.3, self.acceptance / 2),
+            ),
+            judge(
+                "divergences",
+                share,
+                f"{share:.1%} of the paths diverged.",
+                f"The posterior has narrow parts that these steps cannot enter. {remedy}",
+                warn=share > 0.1,
+                fail=share > 0.5,
+            ),
+        ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class HMC(_Leapfrogging):
+    """Full-batch HMC with an accept step, so without bias. It shares `MCLMC`'s chain settings.
+
+    Args:
+        step_size: None tunes it, and a diagonal mass, for each chain.
+        acceptance: The mean acceptance probability that the tuning aims at.
+        steps: Each path has from 1 to so many. None takes half a period of the widest direction.
+    """
+
+    steps: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._whole("steps", at_least=1)
+
+    def _kernel(self, target: Target, tuning: Tuning) -> Hamiltonian:
+        most = 1024 if target.size <= _SMALL else 256
+        steps = (math.pi * tuning.width / tuning.step_size).ceil().clamp(2, most)
+        steps = steps if self.steps is None else torch.full_like(steps, self.steps)
+        return Hamiltonian(target.compiled or target, tuning.step_size, tuning.scale, steps)
+
+
+@dataclass(frozen=True, kw_only=True)
+class NUTS(_Leapfrogging):
+    """HMC whose paths end where they turn back (Hoffman & Gelman 2014). Settings are as for `HMC`.
+
+    Args:
+        max_depth: A path has under 2^max_depth steps. None means 10, or 8 beyond 100 weights.
+    """
+
+    max_depth: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._whole("max_depth", at_least=1)
+        if (self.max_depth or 0) > MAX_DEPTH:
+            raise InputError(f"NUTS's max_depth is {self.max_depth}. The most is {MAX_DEPTH}.")
+
+    def _kernel(self, target: Target, tuning: Tuning) -> NoUTurn:
+        depth = self.max_depth or (10 if target.size <= _SMALL else 8)
+        if target.compiled is not None:
+            return CompiledNoUTurn(target.compiled, tuning.step_size, tuning.scale, depth)
+        return NoUTurn(target, tuning.step_size, tuning.scale, depth)

@@ -1,0 +1,137 @@
+"""Variational inference (Graves 2011; Blundell et al. 2015), on an unmodified model."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from dubito.base.memory import require_memory
+from dubito.base.run import Run, seeded
+from dubito.checks import judge
+from dubito.errors import InputError
+from dubito.inference import fit_checks, learned_prior, variational
+from dubito.inference.averaging import Iterates
+from dubito.inference.beliefs import Empirical
+from dubito.inference.gradients import Gradients
+from dubito.inference.posterior import NetworkPosterior
+from dubito.inference.problem import Problem
+from dubito.inference.target import Target
+from dubito.inference.training import default_steps
+from dubito.methods.map import trained_start
+from dubito.methods.method import Method
+from dubito.samplers import families
+
+_KL_WEIGHTS = (1.0, 0.1, 0.01, 1e-3, 1e-4)
+#: The share of the model's gain over a constant that is enough to keep.
+_ENOUGH = 0.75
+_FLOW_LAYERS, _FLOW_WIDTH = 4, 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class VI(Method):
+    """Maximises E_q[log likelihood] - kl_weight KL(q ‖ prior), starting at the model's weights.
+
+    A model that looks untrained is trained first. With no prior given, a normal one is learned
+    for each tensor. The posterior has `elbo` and `description_length`.
+
+    Args:
+        family: "diag" is mean field, "full" any Gaussian, and "flow" a RealNVP.
+        kl_weight: None means 1. With no prior given either, it is then lowered in tenfold steps
+            while the posterior loses over a quarter of the model's gain over a constant.
+        epochs: None makes 2,000 steps or 10 epochs, whichever is more.
+        learning_rate: Adam's for the means, as a share of each tensor's typical weight.
+        local: Draw linear layers' outputs in place of their weights, under mean field and normal
+            priors. None does so unless several draws of the weights a step are cheap.
+        draws: Kept for predictions. None means 1,000 for a tiny model, down to 32.
+    """
+
+    family: Literal["diag", "full", "flow"] = "diag"
+    kl_weight: float | None = None
+    epochs: int | None = None
+    learning_rate: float | None = None
+    local: bool | None = None
+    draws: int | None = None
+
+    def __post_init__(self) -> None:
+        self._choice("family", "diag", "full", "flow")
+        self._real("kl_weight", "learning_rate", above=0)
+        self._whole("epochs", at_least=1)
+        self._whole("draws", at_least=2)
+        self._flag("local")
+        if self.local and self.family != "diag":
+            raise InputError('local reparameterisation needs family="diag".')
+
+    def _fit(self, problem: Problem, run: Run) -> NetworkPosterior:
+        problem.require_one_model("VI")
+        size = sum(problem.tensor_sizes().values())
+        draws = self.draws or min(1000, max(32, 2**16 // size * 2))
+        self._require_room(problem, size, draws)
+        problem = replace(problem, starts=trained_start(problem, 0, run))
+        tunes = self.kl_weight is None and problem.prior is None
+        gain, tried = fit_checks.Gain(problem), []
+        for weight in _KL_WEIGHTS if tunes else [self.kl_weight or 1.0]:
+            posterior = self._at_weight(problem, weight, draws, run)
+            tried.append((gain.kept(posterior), weight, posterior))
+            if tried[-1][0] >= _ENOUGH:
+                break
+            tried = [max(tried, key=lambda one: one[0])]
+        kept, weight, posterior = tried[-1]
+        check = judge(
+            "kl_weight",
+            weight,
+            f"With a KL weight of {weight:g}, {gain.finding(kept)}.",
+            "It underfits. Leave prior and kl_weight to be tuned, or lower kl_weight.",
+            warn=kept < 0.4,
+        )
+        return replace(posterior, checks=(check,))
+
+    def _at_weight(self, problem: Problem, weight: float, draws: int, run: Run) -> NetworkPosterior:
+        network, start = problem.network, problem.starts
+        learns = problem.prior is None and problem.region is None
+        prior = problem.prior or learned_prior.as_wide_as(network.layout, start.weights)
+        target = Target(
+            problem,
+            problem.flat_prior(prior),
+            buffers=start.buffers,
+            likelihood_temperature=weight,
+            threads=run.threads,
+        )
+        with seeded(run.child("noise").seed, network.placement.device):
+            family, gradients = self._family(target), Gradients(target, start.buffers)
+            ascent = variational.Ascent(family, gradients, self.learning_rate, self.local, learns)
+            per_epoch = gradients.per_epoch
+            steps = self.epochs * per_epoch if self.epochs else default_steps(per_epoch)
+            with run.stage(f"Fitting at KL weight {weight:g}", steps) as show:
+                target = ascent.run(steps, show)
+            kept, kl = variational.drawn(family, target, draws, run)
+            estimates = variational.bound(problem, kept, kl)
+        unbounded = all(math.isinf(end) for _, p in target.prior.parts for end in p.bounds)
+        gaussian = (
+            family.gaussian(network.layout.size) if unbounded and not problem.region else None
+        )
+        return NetworkPosterior(
+            method=self,
+            likelihood=problem.likelihood,
+            prior=ascent.fitted_prior() if learns else prior,
+            engine=gradients.engine(ascent.draws_a_step),
+            estimates=estimates,
+            network=network,
+            draws=kept,
+            belief=Iterates(gaussian) if gaussian else Empirical(),
+        )
+
+    def _family(self, target: Target) -> families.Family:
+        frame, width = variational.starting_frame(target)
+        if self.family == "flow":
+            return families.Flow(frame, width, _FLOW_LAYERS, _FLOW_WIDTH)
+        return (families.Full if self.family == "full" else families.Diagonal)(frame, width)
+
+    def _require_room(self, problem: Problem, size: int, draws: int) -> None:
+        if self.family == "flow" and size < 2:
+            raise InputError('a flow needs at least two parameters. Use family="full".')
+        each = {"diag": 0, "full": size, "flow": 2 * _FLOW_LAYERS * _FLOW_WIDTH}[self.family]
+        require_memory(
+            size * (10 * (2 + each) + 3 * draws) * problem.starts.weights.element_size(),
+            problem.network.placement.device,
+            f"the {self.family} family and {draws} draws of {size:,} weights",
+            'Use family="diag", lower draws, or freeze layers.',
+        )

@@ -1,0 +1,126 @@
+"""Sequential Monte Carlo from a base density to a target, through base^(1 - b) target^b."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dubito.errors import FitError
+from dubito.samplers.frames import Frame
+from dubito.samplers.hamiltonian import Hamiltonian
+from dubito.samplers.kernel import LogDensity, Noise, uniform
+
+_MAX_STAGES = 1000
+_MAX_LEAPFROGS = 24
+#: Moves go on until the particles' ranks by log ratio are less correlated with those before.
+FORGOTTEN = 0.2
+#: Progress is counted up to this.
+PROGRESS = 1000
+
+
+class Population(NamedTuple):
+    particles: Tensor
+    log_evidence: float
+    stages: int
+    #: The mean over stages of the correlation that the moves left.
+    memory: float
+
+
+@dataclass(frozen=True)
+class Tempering:
+    """Args:
+    base: Normalised, so that the evidence is the target's integral.
+    moves: The most HMC moves of each particle in a stage.
+    """
+
+    base: LogDensity
+    target: LogDensity
+    noise: Noise
+    moves: int
+
+    def run(self, particles: Tensor, show: Callable[[int], None]) -> Population:
+        """From draws of the base."""
+        share, log_evidence, shown = 0.0, 0.0, 0
+        memories: list[float] = []
+        step_size, log_ratio = particles.shape[1] ** -0.25, self._log_ratio(particles)
+        while share < 1:
+            if len(memories) == _MAX_STAGES or not log_ratio.isfinite().any():
+                raise FitError(
+                    f"the particles got only to {share:.2g} of the likelihood's weight. Bring "
+                    "inputs and targets to a scale near 1, narrow the prior, or use db.NUTS()."
+                )
+            increment = largest_increment(log_ratio, 1 - share)
+            share = 1.0 if increment == 1 - share else share + increment
+            log_evidence += (increment * log_ratio).logsumexp(0).item() - math.log(len(particles))
+            offset = uniform(self.noise, particles[:1], 1)[0]
+            chosen = systematic((increment * log_ratio).softmax(0), offset)
+            particles, log_ratio, step_size, memory = self._moved(
+                particles[chosen], log_ratio[chosen], share, step_size
+            )
+            memories.append(memory)
+            show(done := round(PROGRESS * share**0.25) - shown)
+            shown += done
+        return Population(particles, log_evidence, len(memories), sum(memories) / len(memories))
+
+    def _log_ratio(self, particles: Tensor) -> Tensor:
+        ratio = self.target(particles)[0] - self.base(particles)[0]
+        return ratio.nan_to_num(-math.inf, -math.inf, -math.inf)
+
+    def _moved(
+        self, particles: Tensor, before: Tensor, share: float, step_size: float
+    ) -> tuple[Tensor, Tensor, float, float]:
+        def tempered(position: Tensor) -> tuple[Tensor, Tensor]:
+            (value, slope), (end, end_slope) = self.base(position), self.target(position)
+            return value.lerp(end, share), slope.lerp(end_slope, share)
+
+        frame = Frame.of_points(particles)
+        ones, scale = torch.ones_like(before), torch.ones_like(particles[:1])
+        density, state = frame.pulled_back(tempered), None
+        for done in range(1, self.moves + 1):
+            # Particles in narrow places need the short steps, and the others the long ones.
+            sizes = step_size * 4 ** (uniform(self.noise, particles, 1)[:, 0] - 0.5)
+            steps = min(_MAX_LEAPFROGS, math.ceil(3 / step_size))
+            kernel = Hamiltonian(density, sizes, scale, steps * ones)
+            start = state or kernel.init(frame.coordinates(particles), self.noise)
+            state, info = kernel.step(start, self.noise)
+            step_size *= math.exp(2 * (info.acceptance.mean().item() - 0.7))
+            particles = frame(state.position)
+            log_ratio = self._log_ratio(particles)
+            if (memory := _rank_correlation(before, log_ratio)) < FORGOTTEN and done > 1:
+                break
+        return particles, log_ratio, step_size, memory
+
+
+def largest_increment(log_ratio: Tensor, most: float) -> float:
+    """The δ at which weights exp(δ log_ratio) are worth half the live particles, by bisection."""
+    wanted = log_ratio.isfinite().sum() / 2
+
+    def enough(increment: float) -> bool:
+        return bool(1 / (increment * log_ratio).softmax(0).square().sum() >= wanted)
+
+    if enough(most):
+        return most
+    low, high = 1e-40 * most, most
+    for _ in range(30):
+        middle = math.sqrt(low * high)
+        low, high = (middle, high) if enough(middle) else (low, middle)
+    return low
+
+
+def systematic(weights: Tensor, offset: Tensor) -> Tensor:
+    """Indices in proportion to the weights, from one uniform number.
+
+    >>> systematic(torch.tensor([0.5, 0.0, 0.25, 0.25]), torch.tensor(0.3))
+    tensor([0, 0, 2, 3])
+    """
+    edges = weights.cumsum(0)
+    points = (torch.arange(len(weights), device=weights.device) + offset) / len(weights)
+    return torch.searchsorted(edges, points * edges[-1]).clamp_max(len(weights) - 1)
+
+
+def _rank_correlation(first: Tensor, second: Tensor) -> float:
+    ranks = torch.stack([first, second]).argsort(dim=1, stable=True).argsort(dim=1)
+    return ranks.double().corrcoef()[0, 1].item()
