@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 from dubito import likelihoods
 from dubito.base.batches import Batch, Inputs
-from dubito.inference.compiled import CompiledChains, run_adam
+from dubito.inference.compiled import CompiledChains, CompiledNoUTurn, run_adam
 from dubito.network.kernel import library
 from dubito.network.kernel.density import FusedDensity
 from dubito.network.kernel.mlp import Mlp
@@ -111,6 +111,8 @@ def run_everything():
         CompiledChains(density, positions, Pace.start(0.1 * ones, ones), 0.01, [1, 2, 3]).advance(
             3, ones
         )
+        sampler = CompiledNoUTurn(density, 1e-3 * ones, torch.ones_like(positions), 4)
+        sampler.step(sampler.init(positions, torch.randn_like), torch.randn_like)
     return density, positions
 
 

@@ -40,6 +40,18 @@ class Recurrent(nn.Module):
         return self.last(self.gru(x)[0][:, -1])
 
 
+class Routed(nn.Module):
+    """The expert takes the first rows, on which layers are tried, and only some of the rest."""
+
+    def __init__(self):
+        super().__init__()
+        self.expert, self.last = nn.Linear(3, 3), nn.Linear(3, 3)
+
+    def forward(self, x):
+        rows = (x[:, 0] > 0).nonzero()[:, 0]
+        return self.last(x.index_add(0, rows, self.expert(x[rows])))
+
+
 def convolutional():
     return nn.Sequential(
         nn.Conv2d(2, 3, (2, 3), stride=(2, 1), padding=1, dilation=(1, 2), padding_mode="reflect"),
@@ -53,6 +65,7 @@ def convolutional():
 MODELS = {
     "mlp": (lambda: mlp(3, 5, 3), (3,)),
     "awkward": (Awkward, (3,)),
+    "routed": (Routed, (3,)),
     "recurrent": (Recurrent, (4, 2)),
     "convolutional": (convolutional, (2, 5, 5)),
 }
@@ -60,7 +73,9 @@ MODELS = {
 
 def case(name, rows=11):
     make, shape = MODELS[name]
-    return make().double(), torch.randn(rows, *shape).double(), torch.randint(3, (rows,))
+    x = torch.randn(rows, *shape).double()
+    x[:3].abs_()
+    return make().double(), x, torch.randint(3, (rows,))
 
 
 def as_function(model, x):
@@ -162,7 +177,7 @@ def test_kfac_covers_every_parameter_once_and_is_the_diagonal_outside_its_layers
     )
     expected = dense_curvature(model, x, y, "ggn").diag()
     plain = {block.names[0]: block.values[0] for block in blocks if block.right is None}
-    assert bool(plain) == (name != "mlp")
+    assert bool(plain) == (name not in ("mlp", "routed"))
     for key, values in plain.items():
         assert_close(values, expected[point.network.layout.slices[key]])
 

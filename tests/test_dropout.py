@@ -145,3 +145,59 @@ def test_added_dropout_and_dropout_after_swa_keep_the_models_quality(name, metho
     assert (loaded.method, zoo.mean_nll(case)) == (method, own)
     assert db.evaluate(loaded, case.test) == db.evaluate(posterior, case.test)
     assert constant - db.evaluate(loaded, case.test)["nll"] > 0.75 * (constant - own)
+
+
+class TimeFirst(nn.Module):
+    """It has a buffer of its own, and uses torch's bare function."""
+
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(()))
+        self.register_buffer("positions", torch.randn(10, 1))
+
+    def forward(self, x):
+        return self.gain * torch.dropout(x.T + self.positions, 0.5, self.training).sum(0)
+
+
+def test_rows_share_a_mask_on_whichever_axis_they_lie():
+    x = torch.randn(11, 10)
+    posterior = fit(TimeFirst().eval(), x)
+    expected = posterior.predict(x).outputs
+    assert expected.std(0).min() > 1
+    for rows in (1, 10):
+        assert_close(posterior.predict(x[:rows]).outputs, expected[:, :rows])
+
+
+@pytest.mark.parametrize("method", [db.MCDropout(), db.SWAG(), db.SWA()])
+def test_validation_data_set_the_noise(method):
+    model, x = nn.Sequential(nn.Dropout(0.01), nn.Linear(3, 1)).eval(), torch.randn(900, 3)
+    clean = model(x).detach()
+    data, held_out, test = zip(
+        x.chunk(3), (clean + 0.3 * torch.randn(900, 1)).chunk(3), strict=True
+    )
+    data = data[0], clean[:300] + 0.03 * torch.randn(300, 1)
+    posterior = db.fit(model, data, likelihood="gaussian", method=method, validation=held_out)
+    assert db.evaluate(posterior, test)["coverage"] == pytest.approx(0.95, abs=0.04)
+
+
+@pytest.mark.filterwarnings("ignore:The snapshots vary")
+@pytest.mark.parametrize(
+    "method", [db.MCDropout(add=0.01, epochs=20), db.SWAG(), db.VI(), db.SGMCMC()]
+)
+def test_inputs_on_a_large_scale_do_no_harm(method):
+    case = zoo.CASES["mlp_regression"]()
+    zoo.train_map(case)
+    case.model[0].weight.data /= 1e4
+    train, test = ([(1e4 * x, y) for x, y in part] for part in (case.train, case.test))
+    before, after = (
+        db.evaluate(db.fit(case.model, train, likelihood="gaussian", method=one), test)["rmse"]
+        for one in (db.MAP(epochs=0), method)
+    )
+    assert after < 1.15 * before
+
+
+def test_training_that_ruins_the_model_draws_a_warning():
+    case, method = zoo.CASES["mlp_regression"](), db.MCDropout(add=0.7, epochs=30)
+    zoo.train_map(case)
+    with pytest.warns(db.TrustWarning, match="kept only"):
+        db.fit(case.model, case.train, likelihood="gaussian", method=method)

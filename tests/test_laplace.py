@@ -21,6 +21,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import dubito as db
+from dubito.base.batches import Inputs
+from dubito.network import Network
 
 AT_FOUR = torch.tensor([[4.0]])
 
@@ -258,3 +260,83 @@ def test_a_backbone_runs_once_where_that_changes_nothing(outputs, leaves_a_note)
     with torch.inference_mode():
         assert_close(posterior.predict(x.clone()).outputs, plain.outputs)
     assert (len(calls) == 1) != leaves_a_note
+
+
+@pytest.mark.parametrize(("rows", "most"), [(30, 2), (500, 0.7)])
+def test_a_model_that_learned_its_rows_by_heart_warns_and_stays_useful(rows, most):
+    model, (x, y), test = mlp(3, 128, 128, 1, activation=nn.ReLU), wave(rows, 0.3), wave(1000, 0.3)
+    optimiser = torch.optim.Adam(model.parameters())
+    for _ in range(600):
+        optimiser.zero_grad()
+        (model(x)[:, 0] - y).square().mean().backward()
+        optimiser.step()
+    with pytest.warns(db.TrustWarning, match="by heart"):
+        posterior = db.fit(model, (x, y), likelihood="gaussian")
+    assert db.evaluate(posterior, test)["nll"] < most
+    tuned = db.fit(model, (x, y), likelihood="gaussian", validation=wave(200, 0.3))
+    far = tuned.predict(10 * test[0])
+    assert far.epistemic.mean() > 10 * far.aleatoric.mean()
+
+
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.mean, self.auxiliary = mlp(3, 4), nn.Linear(4, 1), nn.Linear(4, 2)
+        self.scale = nn.utils.parametrizations.weight_norm(nn.Linear(4, 1, bias=False))
+
+    def forward(self, x):
+        hidden = self.body(x)
+        outputs, extra = (
+            torch.cat([self.mean(hidden), self.scale(hidden)], 1),
+            self.auxiliary(hidden),
+        )
+        return (outputs, extra) if self.training else outputs
+
+
+@pytest.mark.filterwarnings("ignore:.*looks untrained")
+def test_the_last_layer_is_every_head_that_reaches_the_output():
+    model, data = TwoHeads(), wave(40)
+    posterior = db.fit(
+        model, data, likelihood="heteroscedastic", method=db.Laplace(weights="last_layer")
+    )
+    covered = [name for block in posterior.belief.blocks for name in block.names]
+    assert [name.partition(".")[0] for name in covered] == ["mean", "mean", "scale", "scale"]
+    with pytest.warns(db.TrustWarning, match="not to reach the output"):
+        db.fit(model, data, likelihood="heteroscedastic", method=db.Laplace(weights="aux*"))
+
+
+def test_tuning_does_not_undo_the_temperature_or_lower_the_evidence():
+    case, x = trained("tied_language_model"), torch.randint(1, 5, (4, 6))
+    small = list(case.train)[:2]
+    plain, hot = (
+        db.fit(case.model, small, likelihood="categorical", method=db.Laplace(temperature=t))
+        for t in (1, 4)
+    )
+    assert_close(hot.predict(x).outputs.var(0), 4 * plain.predict(x).outputs.var(0))
+    assert plain.log_evidence > plain.estimates["log_evidence_at_prior"]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_model():
+    case, x = trained("mlp_regression"), torch.randn(5, 4)
+    scripted, plain = (
+        db.fit(model, case.train, method=db.Laplace(structure="diag"), **LINE).predict(x)
+        for model in (torch.jit.script(case.model), case.model)
+    )
+    assert_close(scripted.std, plain.std)
+
+
+def test_attention_counts_towards_the_memory_by_the_square_of_its_length():
+    network = Network(nn.TransformerEncoderLayer(4, 2, 4, batch_first=True))
+    sizes = [network.activations(Inputs((torch.zeros(1, n, 4),), {})) for n in (8, 2048)]
+    assert 2 * 2048**2 < sizes[1] < 20 * 2048**2
+
+
+def test_batches_sorted_by_class_do_not_look_untrained():
+    model = nn.Sequential(nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(1, 1))
+    model[2].load_state_dict({"weight": torch.full((1, 1), 4.0), "bias": torch.zeros(1)})
+    labels = [(torch.rand(100) < share).float() for share in (0.03, 0.97)]
+    batches = [
+        (torch.randn(100, 1, 4 + i) + y[:, None, None] - 0.5, y) for i, y in enumerate(labels)
+    ]
+    assert verdicts(db.fit(model, batches, likelihood="bernoulli"))["fit"] == "ok"

@@ -89,7 +89,7 @@ def test_priors_match_scipy(prior, density):
         (likelihoods.StudentT, {"dof": 2}),
         (db.MCLMC, {"chains": 0}),
         (db.MCLMC, {"draws": 2.5}),
-        (db.MCLMC, {"warmup": None}),
+        (db.MCLMC, {"warmup": -1}),
         (db.MAP, {"learning_rate": "fast"}),
         (db.Ensemble, {"members": True}),
         (db.Ensemble, {"method": 5}),

@@ -1,4 +1,4 @@
-"""Each method against a closed form, and what `fit` promises for all of them."""
+"""MAP, ensembles and MCLMC against closed forms, and what `fit` promises about its inputs."""
 
 import copy
 import random
@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from problems import BRIEF, LINE, LINE_COVARIANCE, LINE_MEAN, LINE_X, LINE_Y, fit_line, mlp, wave
+from problems import BRIEF, LINE_COVARIANCE, LINE_MEAN, LINE_X, fit_line, mlp, wave
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, Subset, TensorDataset
@@ -16,24 +16,6 @@ import dubito as db
 brief = pytest.mark.filterwarnings("ignore::dubito.errors.TrustWarning")
 
 
-def assert_moments(posterior, mean, covariance, effective):
-    """To 4 standard errors at so many effective draws."""
-    weights, sd = posterior.draws.weights.double(), covariance.diag().sqrt()
-    assert ((weights.mean(0) - mean) / sd).abs().max() < 4 / effective**0.5
-    assert ((weights.T.cov() - covariance) / sd.outer(sd)).abs().max() < 4 * (2 / effective) ** 0.5
-
-
-@pytest.mark.parametrize(("dtype", "engine"), [(torch.float32, "fused"), (torch.float64, "vmap")])
-def test_mclmc_with_its_defaults_matches_conjugate_regression(dtype, engine):
-    posterior = fit_line(db.MCLMC(), dtype)
-    p = posterior.predict(torch.tensor([[4.0]]))
-    assert (posterior.engine, p.mean.dtype) == (engine, dtype)
-    assert_moments(posterior, LINE_MEAN, LINE_COVARIANCE, 2000)
-    assert p.mean.item() == pytest.approx(3.244995, abs=0.046)
-    assert p.epistemic.item() == pytest.approx(0.258341, rel=0.13)
-    assert p.aleatoric.item() == pytest.approx(0.25)
-
-
 @pytest.mark.parametrize(
     ("settings", "bias"), [({}, 0.04), ({"step_size": 0.1, "decoherence_length": 0.3}, 0.01)]
 )
@@ -41,39 +23,6 @@ def test_the_bias_of_mclmc_is_as_small_as_documented(settings, bias):
     weights = fit_line(db.MCLMC(chains=32, draws=2000, thin=10, **settings)).draws.weights.double()
     # Beyond the bias, 4 standard errors at 50,000 effective draws.
     assert_close(weights.var(0), LINE_COVARIANCE.diag(), rtol=bias + 0.025, atol=0)
-
-
-def test_a_cold_posterior_is_narrower():
-    assert_moments(fit_line(db.MCLMC(temperature=0.2)), LINE_MEAN, 0.2 * LINE_COVARIANCE, 2000)
-
-
-def test_correlated_inputs_on_different_scales():
-    x = (torch.randn(200, 1) + 0.2 * torch.randn(200, 5)) * torch.logspace(-1, 1.5, 5)
-    y = x @ (torch.randn(5) / x.std(0)) + 0.5 * torch.randn(200)
-    covariance = (4 * x.double().T @ x.double() + 3 * torch.eye(5)).inverse()
-    posterior = db.fit(nn.Linear(5, 1, bias=False), (x, y), method=db.MCLMC(), **LINE)
-    assert_moments(posterior, covariance @ (4 * x.T @ y).double(), covariance, 500)
-
-
-def test_logistic_regression_matches_quadrature():
-    # A second, idle input gives MCLMC its two dimensions.
-    x, y = torch.cat([LINE_X, 0 * LINE_X], dim=1), torch.tensor([0, 0, 1, 1, 1])
-    prior = db.priors.Normal(precision=0.5)
-    posterior = db.fit(
-        nn.Linear(2, 1, bias=False), (x, y), likelihood="bernoulli", prior=prior, method=db.MCLMC()
-    )
-    assert_moments(posterior, torch.tensor([1.574724, 0]), torch.tensor([0.805954, 2]).diag(), 1500)
-    assert posterior.predict([[2.0, 0.0]]).probs.item() == pytest.approx(0.901118, abs=0.015)
-
-
-def test_a_bounded_prior_matches_quadrature():
-    posterior = fit_line(
-        db.MCLMC(chains=8, draws=250, thin=4, warmup=400, epochs=0),
-        prior=db.priors.Uniform(low=0, high=0.8),
-    )
-    grid = torch.cartesian_prod(*[(torch.arange(200).double() + 0.5) / 250] * 2)
-    mass = (-2 * (grid[:, :1] * LINE_X.T + grid[:, 1:] - LINE_Y).square().sum(1)).softmax(0)
-    assert_moments(posterior, mass @ grid, grid.T.cov(aweights=mass), 500)
 
 
 def test_the_noise_of_each_output_is_inferred():

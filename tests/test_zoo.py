@@ -26,6 +26,7 @@ SHORT = [
     dataclasses.replace(
         BRIEF, warmup=0, step_size=0.01, epochs=1, learning_rate=1e-3, redraw=False
     ),
+    db.NUTS(chains=2, draws=2, warmup=0, epochs=0, step_size=1e-4, max_depth=2, redraw=False),
 ]
 
 
@@ -84,6 +85,12 @@ def test_short_runs_handle_the_model(name, tmp_path):
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("method", [db.Laplace(), db.SWAG()], ids=lambda m: type(m).__name__)
 def test_defaults_handle_the_model_without_a_warning(name, method, tmp_path):
+    assert assert_handled(name, method, tmp_path)[2].epistemic.mean() > 1e-6
+
+
+@pytest.mark.parametrize("name", zoo.CASES)
+@pytest.mark.parametrize("method", [db.VI(), db.SGMCMC()], ids=lambda m: type(m).__name__)
+def test_stochastic_defaults_handle_the_model_without_a_warning(name, method, tmp_path):
     assert assert_handled(name, method, tmp_path)[2].epistemic.mean() > 1e-6
 
 

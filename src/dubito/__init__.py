@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from dubito import likelihoods, optim, priors
+    from dubito import exact, likelihoods, optim, priors
     from dubito.checks import Check
     from dubito.errors import FitError, InputError, TrustWarning
     from dubito.evaluation import evaluate
@@ -49,6 +49,7 @@ __all__ = [
     "Predictive",
     "TrustWarning",
     "evaluate",
+    "exact",
     "fit",
     "likelihoods",
     "load",

@@ -1,8 +1,11 @@
 """A verdict on one aspect of a posterior."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Literal
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from dubito.errors import TrustWarning
 
 Verdict = Literal["ok", "warn", "fail"]
 _SEVERITY = ("ok", "warn", "fail")
@@ -41,3 +44,19 @@ def worst_of_each(checks: Iterable[Check]) -> tuple[Check, ...]:
         if _SEVERITY.index(check.verdict) > _SEVERITY.index(held.verdict):
             worst[check.name] = check
     return tuple(worst.values())
+
+
+def checks_to_json(checks: Iterable[Check]) -> list[dict[str, str]]:
+    # A value may be infinite, which JSON has no number for.
+    return [asdict(check) | {"value": repr(check.value)} for check in checks]
+
+
+def checks_from_json(stored: Iterable[Mapping[str, Any]]) -> tuple[Check, ...]:
+    return tuple(Check(**{**check, "value": float(check["value"])}) for check in stored)
+
+
+def warn_of(checks: Iterable[Check]) -> None:
+    """At the line that called our caller."""
+    for check in checks:
+        if check.verdict != "ok":
+            warnings.warn(check.advice, TrustWarning, stacklevel=3)

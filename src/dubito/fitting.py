@@ -1,6 +1,5 @@
 """`fit`: from a model and data to a posterior."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,8 +8,7 @@ import torch
 from torch import nn
 
 from dubito.base.run import Run, seeded
-from dubito.checks import worst_of_each
-from dubito.errors import TrustWarning
+from dubito.checks import warn_of, worst_of_each
 from dubito.inference import fit_checks
 from dubito.inference.flat_prior import PriorChoice
 from dubito.inference.posterior import Posterior
@@ -86,9 +84,7 @@ def fit(
         ]
         if problem.validation is not None:
             unseen = posterior._pointwise(problem.validation)
-            checks.append(fit_checks.on_unseen_rows(unseen, "Try db.MCLMC() with more chains."))
+            checks.append(fit_checks.on_unseen_rows(unseen, method._remedy))
     checks = list(worst_of_each(checks))
-    for check in checks:
-        if check.verdict != "ok":
-            warnings.warn(check.advice, TrustWarning, stacklevel=2)
+    warn_of(checks)
     return replace(posterior, checks=tuple(checks))

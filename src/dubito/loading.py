@@ -8,12 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dubito import likelihoods, methods, priors
+from dubito import exact, likelihoods, methods, priors
 from dubito.base import storage
 from dubito.base.files import as_path
 from dubito.base.settings import Custom, rebuild
-from dubito.checks import Check
+from dubito.checks import checks_from_json
 from dubito.errors import InputError
+from dubito.exact.gp import GaussianProcessPosterior
+from dubito.exact.linear import LinearPosterior
+from dubito.exact.logistic import LogisticPosterior
 from dubito.inference.beliefs import belief_of_kind
 from dubito.inference.draws import Draws
 from dubito.inference.flat_prior import PriorChoice
@@ -46,13 +49,20 @@ def load(
     header, tensors = storage.read(path)
     try:
         if "table" not in header:
+            if header["kind"] == "exact":
+                return _exact(header, tensors)
             if model is None:
                 raise InputError("it needs the model's architecture. Call db.load(path, model).")
             return _restored(header, tensors, model, likelihood, prior, output)
         from dubito.tables.posterior import TablePosterior
 
         return TablePosterior.restore(
-            header["table"], lambda module: _restored(header, tensors, module, None, None, None)
+            header["table"],
+            lambda module: (
+                _restored(header, tensors, module, None, None, None)
+                if module
+                else _exact(header, tensors)
+            ),
         )
     except InputError as error:
         raise InputError(f"cannot load {path}: {error}") from None
@@ -60,6 +70,15 @@ def load(
         raise InputError(
             f"{path} holds something that this Dubito does not know ({error}). Upgrade Dubito."
         ) from error
+
+
+def _exact(header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Posterior:
+    kinds = (LinearPosterior, LogisticPosterior, GaussianProcessPosterior)
+    classes = _classes(likelihoods) | _classes(priors) | _classes(exact)
+    classes = {name: value for name, value in classes.items() if isinstance(value, type)}
+    settings = {name: rebuild(value, classes) for name, value in header["settings"].items()}
+    kind: Any = {kind.__name__: kind for kind in kinds}[header["model"]]
+    return kind(**settings, **tensors, checks=checks_from_json(header["checks"]))
 
 
 def _restored(
@@ -91,9 +110,7 @@ def _restored(
         likelihood=likelihoods.as_likelihood(likelihood),
         prior=stored_prior if prior is None else prior,
         engine=header["engine"],
-        checks=tuple(
-            Check(**check | {"value": float(check["value"])}) for check in header["checks"]
-        ),
+        checks=checks_from_json(header["checks"]),
         network=network,
         draws=Draws(
             network.layout.reordered(draws.weights, header["trainable"]).to(device, dtype),

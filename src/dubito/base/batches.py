@@ -61,6 +61,11 @@ class Inputs:
         return sum(tensor.numel() for tensor in self.tensors)
 
     @property
+    def pairs(self) -> float:
+        """Of elements within a row."""
+        return self.elements**2 / (self.rows or 1)
+
+    @property
     def rows(self) -> int | None:
         """The length that all arguments share, or None if they cannot be cut into rows."""
         lengths = {

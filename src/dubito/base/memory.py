@@ -1,4 +1,4 @@
-"""Refusing at once what cannot fit."""
+"""Refusing at once a device that is not there, or what cannot fit on it."""
 
 import os
 
@@ -18,3 +18,10 @@ def require_memory(needed: int, device: torch.device, what: str, remedy: str) ->
         raise InputError(
             f"{what} need {needed / 2**30:,.0f} GiB, and there are {total / 2**30:,.0f}. {remedy}"
         )
+
+
+def as_device(device: str | torch.device) -> torch.device:
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, TypeError) as error:
+        raise InputError(f"{device!r} is not a device that torch can use here.") from error

@@ -16,6 +16,11 @@ from dubito.errors import InputError
 if TYPE_CHECKING:
     from dubito.tables.posterior import TablePosterior
 
+MethodName = Literal[
+    "mclmc", "nuts", "hmc", "slice", "smc", "sgmcmc", "vi", "vi-full", "vi-flow", "laplace",
+    "swag", "swa", "dropout", "ensemble", "map", "linear", "logistic", "gp",
+]  # fmt: skip
+
 
 def fit(
     data: Path,
@@ -23,7 +28,7 @@ def fit(
     *,
     target: str,
     out: Path | None = None,
-    method: Literal["mclmc", "ensemble", "map"] = "mclmc",
+    method: MethodName = "mclmc",
     task: Literal["regression", "classification"] | None = None,
     drop: Annotated[tuple[str, ...], Parameter(negative=(), show_default=False)] = (),
     effort: Literal["quick", "normal", "thorough"] = "normal",
@@ -35,7 +40,7 @@ def fit(
         data: A CSV file with headings in its first line.
         target: The column to predict.
         out: The model file to write. By default NAME.dubito, beside the data.
-        method: MCMC, five networks, or a single network.
+        method: The default predicts best; the others are for comparing with it.
         task: By default, text and two-valued targets are classes and other numbers are not.
         drop: A column to leave out. Repeat it for more.
         effort: Quick takes a quarter of the steps, and thorough four times as many.

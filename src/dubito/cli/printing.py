@@ -62,8 +62,8 @@ def skipped(table: Table, rows: int, encoding: Encoding) -> None:
 
 def what_will_run(recipe: Recipe, encoding: Encoding) -> None:
     widths = "-".join(map(str, [encoding.width, *recipe.hidden, encoding.outcome.width]))
-    print(f"method: {recipe.summary}, network {widths}", flush=True)
-    if not library.variants():
+    print(f"method: {recipe.summary}" + f", network {widths}" * bool(recipe.hidden), flush=True)
+    if recipe.hidden and not library.variants():
         note(
             "The fused kernel is not compiled, so this runs on torch and takes far longer. "
             "Install a C compiler, then install Dubito again."

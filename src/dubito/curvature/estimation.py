@@ -10,7 +10,7 @@ from torch import Tensor
 from dubito.base.batches import Batch, Inputs
 from dubito.curvature import whitening
 from dubito.curvature.blocks import Block, diagonalised
-from dubito.curvature.slopes import Layer, Point, Signals, plain_kernels
+from dubito.curvature.slopes import Layer, Point, Signals, keep_rows_apart, plain_kernels
 from dubito.likelihoods import Likelihood
 
 Structure = Literal["kfac", "diag", "full"]
@@ -150,6 +150,13 @@ class Estimator:
             return
         summed = self._others if self.noisy_diagonal else ()
         signals, totals = self._point.signals(batch.inputs, list(self._layers), with_signs, summed)
+        if self._request.structure == "diag" and not keep_rows_apart(
+            signals.values(), batch.inputs
+        ):
+            self._outputs.pop()
+            for row in range(batch.rows):
+                self._add_products(batch.take(slice(row, row + 1)))
+            return
         for layer, pair in signals.items():
             self._add_layer(layer, pair)
         each: Iterable[Mapping[str, Tensor]] = [totals]
@@ -232,7 +239,7 @@ def dense_jacobian(
     """`(rows, K, weights)`: from the layers' signals if those are given, and else row by row."""
     shapes = point.network.layout.shapes
     signals = point.signals(inputs, layers, of_batch)[0] if layers else {}
-    if not layers or len(signals) < len(layers):
+    if not layers or len(signals) < len(layers) or not keep_rows_apart(signals.values(), inputs):
         rows = point.row_by_row(inputs, names, of_row)
         return torch.stack([torch.cat(list(row.values()), dim=1) for row in rows])
     parts: dict[str, Tensor] = {}

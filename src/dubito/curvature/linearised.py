@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dubito.base.batches import Inputs
 from dubito.curvature.blocks import Block
-from dubito.curvature.slopes import Layer, Point, Signals, plain_kernels
+from dubito.curvature.slopes import Layer, Point, Signals, keep_rows_apart, plain_kernels
 
 
 def covariance(point: Point, blocks: Sequence[Block], inputs: Inputs, outputs: int) -> Tensor:
@@ -22,6 +22,10 @@ def covariance(point: Point, blocks: Sequence[Block], inputs: Inputs, outputs: i
         part = inputs.take(rows)
         if layered:
             signals, _ = point.signals(part, list(layered), lambda out: out.reshape(len(out), -1))
+            if not keep_rows_apart(signals.values(), part):
+                alone = (part.take(slice(i, i + 1)) for i in range(part.rows or 0))
+                result[rows] = torch.cat([covariance(point, blocks, one, outputs) for one in alone])
+                continue
             for layer, pair in signals.items():
                 result[rows] += _of_layer(layered[layer], pair)
         if others:
@@ -82,11 +86,14 @@ def slopes_along(point: Point, inputs: Inputs, directions: Mapping[str, Tensor])
 
     count = len(next(iter(directions.values())))
     each = [{name: values[i] for name, values in directions.items()} for i in range(count)]
+    together = point.columns_that_fit(inputs)
     with plain_kernels():
-        if count > 1 and (point.recording or point.network.torch_engine(inputs) == "vmap"):
+        if min(count, together) > 1 and (
+            point.recording or point.network.torch_engine(inputs) == "vmap"
+        ):
             # Under vmap, what does not depend on δ is computed once.
             with contextlib.suppress(RuntimeError):
-                return torch.func.vmap(product)(directions)
+                return torch.func.vmap(product, chunk_size=together)(directions)
         with contextlib.suppress(RuntimeError):  # An operation without a forward-mode derivative.
             return torch.stack([*map(product, each)])
     return torch.stack([*map(difference, each)])

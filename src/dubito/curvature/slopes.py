@@ -5,7 +5,7 @@ backward pass gives the slopes of all rows. Other parameters need a pass for eac
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -41,6 +41,11 @@ class Signals(NamedTuple):
         # With K folded in, a row is one product. Broadcasting would copy the inputs K times.
         slopes = self.slopes.mT
         return (slopes.flatten(1, 2) @ self.inputs).unflatten(1, slopes.shape[1:3])
+
+
+def keep_rows_apart(signals: Iterable[Signals], inputs: Inputs) -> bool:
+    """Whatever a trial showed, an expert may get only some of the rows of another batch."""
+    return all(len(pair.inputs) == (inputs.rows or 1) for pair in signals)
 
 
 @contextlib.contextmanager
@@ -110,6 +115,11 @@ class Point:
         rows = max(1, int(_BUDGET / max(1, per_row)))
         return [slice(start, start + rows) for start in range(0, inputs.rows, rows)]
 
+    def columns_that_fit(self, inputs: Inputs) -> int:
+        """For inputs that are cut as far as they go, such as one long sequence."""
+        share = self.recording.live_share if self.recording else 1
+        return max(1, int(2 * _BUDGET / (1 + share * self.network.activations(inputs))))
+
     @torch.enable_grad()
     def signals(
         self,
@@ -143,7 +153,7 @@ class Point:
             own = [
                 (a, g)
                 for (m, a, _), g in zip(made, found, strict=False)
-                if m is modules[layer.path]
+                if m is modules[layer.path] and g.numel()
             ]
             parts = [_by_position(modules[layer.path], layer, a, g, len(values)) for a, g in own]
             if len(parts) == 1:
@@ -175,11 +185,14 @@ class Point:
         That rules out tied weights and those that are used behind their layer's back. The
         value says whether the signals keep the rows apart.
         """
-        candidates = []
+        candidates, modules = [], dict(self.network.module.named_modules())
         for names in groups:
             path = names[0].rpartition(".")[0]
-            module = self.network.module.get_submodule(path)
-            known = type(module).forward in [kind.forward for kind in (nn.Linear, *_CONVOLUTIONS)]
+            module = modules[path]
+            known = isinstance(module, (nn.Linear, *_CONVOLUTIONS))
+            known = known and type(module).forward in [
+                kind.forward for kind in (nn.Linear, *_CONVOLUTIONS)
+            ]
             own = [f"{path}.{key}".lstrip(".") for key in ("weight", "bias")]
             plain = tuple(name for name in own if name in names)
             if known and plain and getattr(module, "groups", 1) == 1:

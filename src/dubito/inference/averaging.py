@@ -59,16 +59,21 @@ def largest_safe_rate(problem: Problem, show: Callable[[int], None]) -> float:
     def nll(draws: Draws) -> float:
         return -log_likelihood(problem, draws, rows).item() / max(per_row, 1e-9)
 
-    best, constant, chosen = nll(problem.starts), fit_checks.constant_nll(problem), _RATES[0]
-    for index, rate in enumerate(_RATES):
+    def loss_at(rate: float) -> float:
         descent = Descent(problem)
         # The worse of two looks, since one may catch a swinging run at a lucky moment.
-        loss = max(nll(descent.advance(_TRIAL_STEPS // 2, rate, show)) for _ in range(2))
-        if not loss <= best + _TOLERATED_LOSS * max(constant - best, 0.1):
-            show((len(_RATES) - index - 1) * _TRIAL_STEPS)
+        return max(nll(descent.advance(_TRIAL_STEPS // 2, rate, show)) for _ in range(2))
+
+    def is_safe(loss: float) -> bool:
+        return loss <= best + _TOLERATED_LOSS * max(constant - best, 0.1)
+
+    best, constant, chosen = nll(problem.starts), fit_checks.constant_nll(problem), None
+    for rate in _RATES:
+        if not is_safe(loss := loss_at(rate)):
             break
         best, chosen = min(best, loss), rate
-    return chosen
+    lower = (_RATES[0] / 10**power for power in range(1, 13))  # For inputs on a large scale.
+    return chosen or next((rate for rate in lower if is_safe(loss_at(rate))), _RATES[0])
 
 
 def schedule(epoch: int, start: int, initial: float, final: float) -> float:

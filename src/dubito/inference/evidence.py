@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 _BINS = 4096
+#: Where residuals vanish, so would the noise and then all spread. It stops at this γ per target.
+_MAX_SHARE = 6
 
 
 class Spectrum(NamedTuple):
@@ -45,6 +47,7 @@ class Evidence:
     Attributes:
         squares: ‖θ₀ - mean‖² for each block.
         misfit: Σ (residual/sd)² over the `elements` targets where the noise is inferred, else 0.
+        exact: The spectra are the true curvature's, and not those of blocks or a diagonal.
     """
 
     spectra: Sequence[Spectrum]
@@ -52,6 +55,7 @@ class Evidence:
     log_likelihood: float
     misfit: float
     elements: int
+    exact: bool
 
     def log_occam_factor(self, setting: Setting) -> float:
         pairs = zip(self.spectra, setting.precisions, strict=True)
@@ -68,11 +72,18 @@ class Evidence:
         )
         return fit - float(setting.precisions @ self.squares) / 2 + self.log_occam_factor(setting)
 
+    def determined(self, setting: Setting) -> float:
+        """γ, as a share of the targets."""
+        pairs = zip(self.spectra, setting.precisions / setting.sharpness, strict=True)
+        return float(sum(s.counts @ (s.values / (s.values + p)) for s, p in pairs)) / self.elements
+
     def maximised(self, start: Setting, groups: Tensor | None, *, noise: bool) -> Setting:
         """By MacKay's updates. Blocks with the same number in `groups` share a precision.
 
         With γ = Σ eigenvalue/(eigenvalue + λ), the number of directions that the data
-        determine, λ = γ/‖θ₀‖² and the noise variance is ‖residuals‖²/(targets - γ).
+        determine, λ = γ/‖θ₀‖² and the noise variance is ‖residuals‖²/(targets - γ). Blocks count
+        a direction once each, so that their γ can pass the number of targets; they get the first
+        order of that formula, ‖residuals‖² (1 + γ/targets)/targets.
         """
         precisions, sharpness = start
         values = torch.cat([spectrum.values for spectrum in self.spectra])
@@ -87,10 +98,9 @@ class Evidence:
                 best = (gamma / squares).clamp(1e-8, 1e10)[groups]
                 precisions = best.where(((gamma > 0) & (squares > 0))[groups], precisions)
             if noise:
-                # In this form it stays positive where γ overestimates the number of targets.
-                sharpness = min(
-                    1e8, self.elements / (self.misfit + float(determined.sum()) / sharpness + 1e-30)
-                )
+                share, error = float(determined.sum()) / self.elements, self.misfit / self.elements
+                variance = error + share / sharpness if self.exact else error * (1 + share)
+                sharpness = 1 / max(variance, share / _MAX_SHARE / sharpness, 1e-8)
             moved = (precisions / before.precisions).log().abs().max() + abs(
                 math.log(sharpness / before.sharpness)
             )

@@ -35,7 +35,6 @@ class Style(NamedTuple):
     method: Any
     linearised: bool
     draws: int | None
-    temperature: float
     seed: int
 
 
@@ -86,8 +85,9 @@ class Expansion:
         self._blocks = [replace(block, values=block.values.clamp_min(0)) for block in blocks]
         spectra = [Spectrum.of(block.values) for block in self._blocks]
         squares = torch.tensor([self._square(block) for block in blocks], dtype=torch.float64)
-        self._evidence = Evidence(
-            spectra, squares, float(totals[0]), float(totals[1]), int(totals[2])
+        exact = len(blocks) == 1 and blocks[0].right is not None
+        self.evidence = Evidence(
+            spectra, squares, float(totals[0]), float(totals[1]), int(totals[2]), exact
         )
         trial = trials.few_rows(first.inputs)
         self._outputs = problem.network.outputs(start.weights, start.buffers, trial)[:, :1]
@@ -99,21 +99,24 @@ class Expansion:
         setting = Setting(torch.tensor(given, dtype=torch.float64), 1.0)
         noise = self.problem.starts.log_noise.numel() > 0
         if self.problem.prior is not None:
-            return self._evidence.maximised(setting, None, noise=noise)
-        setting = self._evidence.maximised(
+            return self.evidence.maximised(setting, None, noise=noise)
+        setting = self.evidence.maximised(
             setting, torch.zeros(len(given), dtype=torch.long), noise=noise
         )
         if not per_layer:
             return setting
         layers = [_layer(block.names[0]) for block in self._blocks]
-        return self._evidence.maximised(
+        return self.evidence.maximised(
             setting, torch.tensor([*map(layers.index, layers)]), noise=noise
         )
 
     def nll(self, setting: Setting, batches: Sequence[Batch]) -> float:
-        return fit_checks.mean_nll(self.posterior(setting, self._memo), batches)
+        """At a temperature of 1, since tuning would only undo any other."""
+        return fit_checks.mean_nll(self.posterior(setting, memo=self._memo), batches)
 
-    def posterior(self, setting: Setting, memo: Memo | None = None) -> NetworkPosterior:
+    def posterior(
+        self, setting: Setting, temperature: float = 1, memo: Memo | None = None
+    ) -> NetworkPosterior:
         problem, style = self.problem, self._style
         blocks = [
             replace(
@@ -121,7 +124,7 @@ class Expansion:
                 values=(setting.sharpness * block.values)
                 .add_(precision)
                 .rsqrt_()
-                .mul_(style.temperature**0.5),
+                .mul_(temperature**0.5),
             )
             for block, precision in zip(self._blocks, setting.precisions.tolist(), strict=True)
         ]
@@ -133,7 +136,6 @@ class Expansion:
             likelihood=problem.likelihood,
             prior=problem.prior or self._chosen_prior(setting),
             engine="loop",
-            estimates=self._estimates(setting),
             network=problem.network,
             draws=replace(problem.starts, log_noise=log_noise),
             belief=BlockGaussian(blocks, self._mode(), draws, style.seed, self._replayed, memo),
@@ -143,27 +145,29 @@ class Expansion:
         if not self._style.linearised:
             return "sampled"
         few = self._outputs.ndim <= 3 and self._outputs.numel() <= FEW_OUTPUTS
-        # Going row by row is slow, and worth it only where the variance itself is the answer.
-        small = self.problem.network.layout.size <= 20_000
-        by_row = small and isinstance(self.problem.likelihood, Gaussian)
+        # Going row by row is slow. It pays where the variance itself is the answer, and where
+        # directions cannot be batched, as in recurrent layers.
+        network, inputs = self.problem.network, self.problem.sample[0].inputs
+        by_row = network.layout.size <= 20_000 and isinstance(self.problem.likelihood, Gaussian)
+        by_row = by_row or (network.layout.size <= 10**6 and network.torch_engine(inputs) == "loop")
         return (
             "exact"
             if few and (by_row or all(b.layer is not None for b in self._blocks))
             else "directions"
         )
 
-    def _estimates(self, setting: Setting) -> dict[str, float]:
-        evidence = self._evidence.log_evidence(setting)
+    def estimates(self, setting: Setting) -> dict[str, float]:
+        evidence = self.evidence.log_evidence(setting)
         estimates = {
             "log_evidence": evidence,
-            "log_occam_factor": self._evidence.log_occam_factor(setting),
+            "log_occam_factor": self.evidence.log_occam_factor(setting),
         }
         law = self.problem.likelihood.distribution_given(
             self._outputs, self._outputs.new_zeros(1, 1)
         )
         if classes.is_classes(law):
             count = classes.probabilities(law).shape[-1]
-            estimates["log_ratio_to_null"] = evidence + self._evidence.elements * math.log(count)
+            estimates["log_ratio_to_null"] = evidence + self.evidence.elements * math.log(count)
         return estimates
 
     def _chosen_prior(self, setting: Setting) -> PriorChoice:
@@ -221,15 +225,19 @@ def _summary(blocks: Sequence[Block], estimator: Estimator, structure: Structure
     halved = [b for b in blocks if structure == "kfac" and (b.left is None) != (b.right is None)]
     share = 1 - sum(block.values.numel() for block in plain) / size
     text = f"The curvature of {size:,} weights is "
-    text += {"kfac": "Kronecker-factored", "diag": "diagonal", "full": "a full matrix"}[structure]
+    forms = {"kfac": "Kronecker-factored", "diag": "diagonal", "full": "a full matrix"}
+    text += forms[structure if share else "diag"]
     for what, some in (("diagonal for", plain), ("with one diagonal factor for", halved)):
-        if some and structure == "kfac":
+        if some and share and structure == "kfac":
             names = [block.names[0] for block in some]
             more = f" and {len(names) - 3} more" if len(names) > 3 else ""
             text += f"; {what} {', '.join(names[:3])}{more}"
     text += "; labels are sampled" * estimator.sampled
     text += "; the diagonal is estimated" * estimator.noisy_diagonal
-    return Check("curvature", share, "ok", f"{text}.")
+    remedy = "It is zero, so these weights seem not to reach the output. Choose others."
+    return judge(
+        "curvature", share, f"{text}.", remedy, warn=not any(b.values.any() for b in blocks)
+    )
 
 
 def _bends_upward(blocks: Sequence[Block]) -> list[Check]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 
@@ -106,11 +107,8 @@ class Gain:
 
 def constant_nll(problem: Problem) -> float:
     """On training rows, of the labels' frequencies or of a Gaussian for each output."""
-    start, first = problem.starts[:1], trials.few_rows(problem.sample[0].inputs)
-    outputs = problem.network.outputs(start.weights, start.buffers, first)
-    law = problem.likelihood.distribution_given(outputs, start.log_noise)
     parts = [batch.targets.double() for batch in problem.sample]
-    if classes.is_classes(law):
+    if _has_classes(problem):
         labels = torch.cat([part[problem.likelihood.observed(part)] for part in parts])
         return torch.special.entr(labels.unique(return_counts=True)[1] / len(labels)).sum().item()
     widths = {part.shape[-1] if part.ndim > 1 else 1 for part in parts}
@@ -140,32 +138,79 @@ def on_training_rows(problem: Problem, posterior: NetworkPosterior) -> list[Chec
     )
 
 
+def kept_quality(before: Problem, after: Draws) -> list[Check]:
+    """For methods that train on from a trained model. Listed only when it warns."""
+    rows = before.unseen or before.sample
+    own, ours = (_error_ratio(before, draws, rows) for draws in (before.starts, after))
+    if own is None or ours is None or own > 0.9 or (kept := (1 - ours) / (1 - own)) > 0.7:
+        return []
+    finding = f"Training on kept only {max(0, kept):.0%} of the model's gain over a constant."
+    remedy = "Lower learning_rate, standardise the inputs, or use db.Laplace()."
+    return [judge("quality", kept, finding, remedy, warn=True)]
+
+
+def with_noise_from_validation(problem: Problem, posterior: NetworkPosterior) -> NetworkPosterior:
+    """For methods whose noise would otherwise be that of the training residuals."""
+    log_noise = posterior.draws.log_noise
+    if not (problem.unseen and log_noise.numel()):
+        return posterior
+    pairs = [(p.outputs, targets) for p, targets in posterior._predictions(problem.unseen)]
+
+    def nll(shift: float) -> float:
+        each = (Predictive(o, problem.likelihood, log_noise + shift).log_prob(y) for o, y in pairs)
+        return -sum(values.sum().item() for values in each)
+
+    best = 0.0
+    for stride in (2, 0.4, 0.08):
+        best = min((best + stride * step for step in range(-3, 6)), key=nll)
+    return replace(posterior, draws=replace(posterior.draws, log_noise=log_noise + best))
+
+
 def _against_a_constant(
     problem: Problem, draws: Draws, remedy: str, limit: Callable[[float], float]
 ) -> list[Check]:
     """`limit` gives the highest quiet ratio of errors, from the size of numeric targets."""
-    (ours, constant), size = torch.zeros(2, 2, dtype=torch.float64), 0.0
-    for batch in problem.sample:
+    if (ratio := _error_ratio(problem, draws, problem.sample)) is None:
+        return []
+    sizes = [b.targets.double().square().mean().sqrt().item() for b in problem.sample]
+    size = 0 if _has_classes(problem) else max(sizes)
+    finding = f"The error on training rows is {ratio:.2g} times that of a constant prediction."
+    return [judge("fit", ratio, finding, remedy, warn=ratio > limit(size))]
+
+
+def _error_ratio(problem: Problem, draws: Draws, batches: Sequence[Batch]) -> float | None:
+    """Squared error, over a constant's; for classes, the better of that ratio and the NLL's.
+
+    By the NLL alone, a good but overconfident model would look untrained.
+    """
+    if sum(batch.targets.numel() for batch in batches) < 20:
+        return None  # The constant is fitted to these very rows, which flatters it.
+    errors, seen = torch.zeros(2, dtype=torch.float64), []
+    for batch in batches:
         outputs = problem.network.checked_outputs(draws.weights, draws.buffers, batch.inputs)
         predictive = Predictive(outputs, problem.likelihood, draws.log_noise)
         targets = predictive.align(batch.targets)
-        if predictive.is_classes:
-            labels = targets[problem.likelihood.observed(targets)]
-            if len(labels):
-                # By the NLL alone, a good but overconfident model would look untrained.
-                values = scores.pointwise([(predictive, batch.targets)])
-                ours += torch.stack([values["nll"].sum(), values["brier"].sum()])
-                shares = labels.unique(return_counts=True)[1].cpu() / len(labels)
-                errors = [torch.special.entr(shares).sum(), 1 - shares.square().sum()]
-                constant += len(labels) * torch.stack(errors)
-        else:
-            targets = targets.double()
-            ours += (predictive.mean - targets).square().sum().item()
-            constant += (targets - targets.mean(0)).square().sum().item()
-            size = max(size, targets.square().mean().sqrt().item())
-    few = sum(batch.targets.numel() for batch in problem.sample) < 20 * len(problem.sample)
-    if few or constant.min() <= 0:
-        return []  # The constant is fitted to each batch, which flatters it on a few rows.
-    ratio = min((ours / constant).min().item(), 1e30)
-    finding = f"The error on training rows is {ratio:.2g} times that of a constant prediction."
-    return [judge("fit", ratio, finding, remedy, warn=ratio > limit(size))]
+        if not predictive.is_classes:
+            errors += (predictive.mean - targets.double()).square().sum().item()
+            seen.append(targets.double().reshape(len(targets), -1))
+        elif len(labels := targets[problem.likelihood.observed(targets)]):
+            values = scores.pointwise([(predictive, batch.targets)])
+            errors += torch.stack([values["nll"].sum(), values["brier"].sum()])
+            seen.append(labels.long())
+    if predictive.is_classes:
+        counts = torch.cat(seen).unique(return_counts=True)[1].double().cpu()
+        shares = counts / counts.sum()
+        constant = counts.sum() * torch.stack(
+            [torch.special.entr(shares).sum(), 1 - shares @ shares]
+        )
+    else:
+        same = len({part.shape[1] for part in seen}) == 1
+        table = torch.cat(seen if same else [part.reshape(-1, 1) for part in seen])
+        constant = (table - table.mean(0)).square().sum().cpu()
+    return min((errors / constant).min().item(), 1e30) if constant.min() > 0 else None
+
+
+def _has_classes(problem: Problem) -> bool:
+    start, first = problem.starts[:1], trials.few_rows(problem.sample[0].inputs)
+    outputs = problem.network.outputs(start.weights, start.buffers, first)
+    return classes.is_classes(problem.likelihood.distribution_given(outputs, start.log_noise))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from dubito.base.run import seeded
+from dubito.inference.problem import Problem
 from dubito.inference.target import Target
 from dubito.inference.training import endless
 from dubito.network.engines import Engine
@@ -14,21 +15,23 @@ from dubito.network.engines import Engine
 _CHEAP_WORK, _CHEAP_ACTIVATIONS = 2**21, 2**17
 
 
-class Gradients:
-    """All chains see the same batches, in an order that does not depend on their number.
+def takes_all_rows(problem: Problem) -> bool:
+    """Where they are one batch, or are few and no batch size is given."""
+    first = problem.sample[0]
+    activations = problem.network.activations(first.inputs) * problem.rows / first.rows
+    cheap = problem.rows * problem.network.layout.size <= _CHEAP_WORK
+    cheap = cheap and activations <= _CHEAP_ACTIVATIONS and problem.data.batch_size is None
+    return not problem.trains_differently and (cheap or problem.batches == 1)
 
-    Attributes:
-        exact: Every step uses all rows, as it does where they are few and no batch size is given.
-    """
+
+class Gradients:
+    """All chains see the same batches, in an order that does not depend on their number."""
 
     def __init__(self, target: Target, buffers: Mapping[str, Tensor]) -> None:
-        problem, first = target.problem, target.problem.sample[0]
+        problem = target.problem
         self.target, self._batches = target, endless(problem)
         self._buffers = {name: values.clone() for name, values in buffers.items()}
-        activations = problem.network.activations(first.inputs) * problem.rows / first.rows
-        cheap = problem.rows * problem.network.layout.size <= _CHEAP_WORK
-        cheap = cheap and activations <= _CHEAP_ACTIVATIONS and problem.data.batch_size is None
-        self.exact = not problem.trains_differently and (cheap or problem.batches == 1)
+        self.exact = takes_all_rows(problem)
         self.per_epoch = 1 if self.exact else problem.batches
         #: The rows of the latest batch.
         self.rows = problem.rows

@@ -1,13 +1,14 @@
 """Chains of SG-MCMC under way: their tuning, and the temperatures that they really run at."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from dubito.checks import Check, judge
 from dubito.inference.gradients import Gradients
+from dubito.inference.tensors import Tensors
 from dubito.samplers import langevin
 from dubito.samplers.kernel import Noise
 from dubito.samplers.langevin import Stride
@@ -20,21 +21,6 @@ _PROBES, _POWER_STEPS = 8, 8
 _STIFFNESS, _HEAT = 0.5, 0.2
 #: A tensor runs hot from this ratio on, beyond four standard errors.
 _HOT = 1.5
-
-
-class Tensors:
-    """Sums over each tensor's stretch of a position."""
-
-    def __init__(self, sizes: Mapping[str, int]) -> None:
-        self.sizes = {name: size for name, size in sizes.items() if size}
-
-    def means(self, values: Tensor) -> Tensor:
-        parts = values.split(list(self.sizes.values()), dim=-1)
-        return torch.stack([part.mean(-1) for part in parts], dim=-1)
-
-    def spread(self, values: Tensor) -> Tensor:
-        lengths = torch.tensor(list(self.sizes.values()), device=values.device)
-        return values.repeat_interleave(lengths, dim=-1)
 
 
 class LangevinChains:

@@ -2,6 +2,7 @@
 
 import glob
 
+import torch
 from torch import Tensor
 
 from dubito.network.layout import Layout
@@ -11,8 +12,13 @@ from dubito.priors import Normal, Prior
 _OWN = 32
 
 
-def as_wide_as(layout: Layout, weights: Tensor, *, centred: bool = True) -> dict[str, Prior]:
-    """The likeliest for these draws `(S, D)` (Graves 2011); if centred, among those around 0."""
+def around_mode(layout: Layout, weights: Tensor) -> dict[str, Prior]:
+    """Twice as wide as trained weights `(1, D)`, which a posterior's draws would spread around."""
+    return likeliest(layout, torch.cat([2 * weights, -2 * weights]))
+
+
+def likeliest(layout: Layout, weights: Tensor) -> dict[str, Prior]:
+    """For draws `(S, D)` (Graves 2011)."""
     parts = {
         name: weights[:, place] for name, place in layout.slices.items() if place.stop > place.start
     }
@@ -24,7 +30,7 @@ def as_wide_as(layout: Layout, weights: Tensor, *, centred: bool = True) -> dict
     least = 1e-2 * weights.square().mean().item() or 1.0
     priors: dict[str, Prior] = {}
     for name, part in parts.items():
-        mean = 0.0 if centred or part.shape[1] < _OWN else part.mean().item()
+        mean = 0.0 if part.shape[1] < _OWN else part.mean(0).mean().item()
         variance = pooled if part.shape[1] < _OWN else (part - mean).square().mean().item()
-        priors[glob.escape(name)] = Normal(precision=1 / max(variance, least), mean=mean)
+        priors[glob.escape(name)] = Normal(precision=1 / (variance or least), mean=mean)
     return priors

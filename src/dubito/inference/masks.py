@@ -52,8 +52,8 @@ class Masks(Belief):
             ) -> Tensor | None:
                 if self.noise == "concrete" and site < len(self.sites):
                     rate = self.sites[site].rate
-                # Where the first axis is not the rows, each element has its own mask.
-                key = site, (1, *shape[1:]) if shape[0] == part.rows else shape
+                axis = self.sites[site].row_axis if site < len(self.sites) else None
+                key = site, tuple(1 if at == axis else size for at, size in enumerate(shape))
                 if key not in masks:
                     masks[key] = self._masks(*key, rate, self.draws, self.seed).to(
                         values.device, values.dtype
@@ -107,5 +107,5 @@ class Masks(Belief):
 
     @classmethod
     def restore(cls, header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Self:
-        sites = [Site(one["rate"], tuple(one["shape"]), one["weight"]) for one in header["sites"]]
+        sites = [Site(**{**one, "shape": tuple(one["shape"])}) for one in header["sites"]]
         return cls(**{**header, "sites": sites})

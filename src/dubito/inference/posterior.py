@@ -13,9 +13,10 @@ from dubito.base import storage
 from dubito.base.batches import Batch, Inputs
 from dubito.base.data import Data, input_batches
 from dubito.base.files import as_path
+from dubito.base.memory import as_device
 from dubito.base.run import seeded
 from dubito.base.settings import describe, whole_number
-from dubito.checks import Check
+from dubito.checks import Check, checks_to_json
 from dubito.errors import InputError
 from dubito.inference import conversion
 from dubito.inference.beliefs import NO_DENSITY, Belief, Empirical, Outputs
@@ -175,10 +176,7 @@ class NetworkPosterior(Posterior):
         return conversion.to_arviz(self.network.layout, draws, chains, statistics)
 
     def to(self, device: str | torch.device) -> Self:
-        try:
-            place = torch.empty(0, device=device).device
-        except (RuntimeError, AssertionError, TypeError) as error:
-            raise InputError(f"{device!r} is not a device that torch can use here.") from error
+        place = as_device(device)
         return replace(
             self,
             network=self.network.to(place),
@@ -232,8 +230,7 @@ class NetworkPosterior(Posterior):
             "by_rows": network.placement.by_rows,
             "engine": self.engine,
             "chains": self.chains,
-            # A value may be infinite, which JSON has no number for.
-            "checks": [asdict(check) | {"value": repr(check.value)} for check in self.checks],
+            "checks": checks_to_json(self.checks),
             "architecture": asdict(Architecture.of(network.module)),
             "trainable": list(network.layout.shapes),
         }

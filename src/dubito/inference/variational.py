@@ -14,9 +14,9 @@ from dubito.inference import learned_prior, local_noise
 from dubito.inference.averaging import with_own_statistics
 from dubito.inference.draws import Draws
 from dubito.inference.gradients import Gradients
-from dubito.inference.langevin import Tensors
 from dubito.inference.problem import Problem
 from dubito.inference.target import Target
+from dubito.inference.tensors import Tensors
 from dubito.inference.training import log_likelihood
 from dubito.priors import Prior
 from dubito.samplers.adam import Adam, cosine_decay
@@ -36,9 +36,9 @@ def starting_frame(target: Target) -> tuple[Frame, float]:
     if target.size <= _MAX_CURVED and problem.rows <= 10**5 and not problem.trains_differently:
         return Frame.at_mode(target, position, target.prior_precision, rounds=4), 0.3
     tensors = Tensors(problem.tensor_sizes())
-    sizes = tensors.means(position.square()).sqrt()
-    sizes = sizes.maximum(0.1 * sizes.median()).clamp(1e-6)
-    return Frame(position, tensors.spread(sizes)), 0.01
+    sizes = tensors.spread(tensors.typical(position))
+    sizes[:, target.size - problem.starts.log_noise.shape[1] :] = 1
+    return Frame(position, sizes), 0.01
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class Ascent:
     def fitted_prior(self) -> dict[str, Prior]:
         family, layout = self.family, self.gradients.target.problem.network.layout
         noise = even_noise(min(256, max(2, 2**18 // family.size)), family.frame.origin, seed=0)
-        return learned_prior.as_wide_as(layout, family.transform(noise)[0], centred=False)
+        return learned_prior.likeliest(layout, family.transform(noise)[0])
 
     def _local_layers(self) -> list[Layer]:
         gradients = self.gradients

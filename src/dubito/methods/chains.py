@@ -43,6 +43,8 @@ class ChainMethod(Method):
     temperature: float = 1.0
     redraw: bool = True
 
+    _remedy = "Try more chains, or a likelihood with heavier tails."
+
     def __post_init__(self) -> None:
         self._whole("chains", "draws", "thin", at_least=1)
         self._flag("redraw")

@@ -17,6 +17,7 @@ from dubito.inference.flat_prior import DEFAULT_PRIOR, FlatPrior, prior_of_each
 from dubito.inference.masks import Masks
 from dubito.inference.posterior import NetworkPosterior
 from dubito.inference.problem import Problem
+from dubito.inference.tensors import Tensors
 from dubito.inference.training import default_steps, endless
 from dubito.methods.method import Method, as_method
 from dubito.network import dropout, engines, trials
@@ -35,7 +36,7 @@ class MCDropout(Method):
         add: Drop the inputs of every linear and convolutional layer with this probability.
         epochs: Of training with the dropout. None trains for 2,000 steps or 10 epochs if dropout
             is added or concrete, and otherwise not at all.
-        learning_rate: For Adam. None means 3% of the weights' typical size, and at most 0.01.
+        learning_rate: For Adam. None means 3% of each tensor's typical weight, and at most 0.01.
     """
 
     method: Method | None = None
@@ -87,7 +88,8 @@ class MCDropout(Method):
     def _fit(self, problem: Problem, run: Run) -> NetworkPosterior:
         problem.require_one_model("MCDropout")
         network, inputs = problem.network, trials.few_rows(problem.sample[0].inputs)
-        sites = dropout.find(network, inputs, self.add)
+        given, buffers = problem, problem.starts.buffers_of(0)
+        sites = dropout.find(network, buffers, inputs, self.add)
         if not sites:
             self._require_hidden_dropout(problem)
         learns = self.add is not None or self.kind == "concrete"
@@ -110,24 +112,27 @@ class MCDropout(Method):
                     "MCDropout's method must give one set of weights, as SWA and MAP do."
                 )
             problem = replace(problem, starts=inner.draws)
-        folds = dropout.can_fold(network, inputs, sites, self.add)
-        return NetworkPosterior(
+        folds = dropout.can_fold(network, buffers, inputs, sites, self.add)
+        checks = fit_checks.looks_trained(problem)
+        checks += [] if problem is given else fit_checks.kept_quality(given, problem.starts)
+        posterior = NetworkPosterior(
             method=self,
             likelihood=problem.likelihood,
             prior=problem.prior or DEFAULT_PRIOR,
             engine=network.torch_engine(inputs),
-            checks=tuple(fit_checks.looks_trained(problem)),
+            checks=tuple(checks),
             network=network,
             draws=problem.starts,
             belief=Masks(self.kind, self.add, sites, folds, self.draws, run.child("masks").seed),
         )
+        return fit_checks.with_noise_from_validation(problem, posterior)
 
     @torch.no_grad()
     def _require_hidden_dropout(self, problem: Problem) -> None:
         """Attention and recurrent layers have dropout of their own, always Bernoulli."""
         network, inputs = problem.network, problem.sample[0].inputs
         inputs = inputs.take(slice(32)) if inputs.rows else inputs
-        with dropout.active(network, network.weights, {}, self.add):
+        with dropout.active(network, network.weights, problem.starts.buffers_of(0), self.add):
             if self.kind == "bernoulli" and not engines.agree(
                 network.run(inputs), network.run(inputs)
             ):
@@ -147,13 +152,14 @@ class MCDropout(Method):
         parts = [start.weights, start.log_noise, logits]
         adam, sizes = Adam(torch.cat(parts, dim=1)), [part.shape[1] for part in parts]
         buffers = {name: values.clone() for name, values in start.buffers_of(0).items()}
-        peak = self.learning_rate or min(
-            0.01, max(1e-4, 0.03 * start.weights.square().mean().sqrt().item())
-        )
+        tensors = Tensors(problem.tensor_sizes() | {"rates": len(sites)})
+        peak = 0.03 * tensors.spread(tensors.typical(adam.position)).clamp_max(1 / 3)
+        peak[:, sizes[0] :] = 0.01
+        peak = peak if self.learning_rate is None else torch.full_like(peak, self.learning_rate)
         with run.stage("Training", steps) as show:
-            for rate, batch in zip(peak * cosine_decay(steps), endless(problem), strict=False):
+            for rate, batch in zip(cosine_decay(steps).tolist(), endless(problem), strict=False):
                 position = adam.position.detach().requires_grad_()
-                adam.step(objective.gradient(position, sizes, buffers, batch), rate)
+                adam.step(objective.gradient(position, sizes, buffers, batch), rate * peak)
                 if not adam.position.sum().isfinite():
                     raise FitError(f"training diverged at step {adam.steps}. Lower learning_rate.")
                 show(1)

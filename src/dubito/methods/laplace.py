@@ -58,6 +58,7 @@ class Laplace(Method):
     temperature: float = 1.0
 
     _needs_trained_model = True
+    _remedy = "Leave the prior to be tuned, cover more weights, or try db.Ensemble(db.Laplace())."
 
     def __post_init__(self) -> None:
         self._choice("structure", "kfac", "diag", "full")
@@ -91,16 +92,21 @@ class Laplace(Method):
             )
         expansion = self._expansion(problem, names, run)
         setting, checks = expansion.by_evidence(self.per_layer), list(expansion.checks)
+        estimates = expansion.estimates(setting)
         if problem.unseen:
             setting = _best_on_validation(expansion, setting)
+        elif doubts := _learned_by_heart(expansion, setting):
+            checks += doubts
         else:
             setting, kept = _keeping_quality(expansion, setting)
             checks += kept
         checks += fit_checks.looks_trained(problem)
-        return replace(expansion.posterior(setting), checks=tuple(checks))
+        estimates["log_evidence_at_prior"] = expansion.evidence.log_evidence(setting)
+        posterior = expansion.posterior(setting, self.temperature)
+        return replace(posterior, checks=tuple(checks), estimates=estimates)
 
     def _expansion(self, problem: Problem, names: list[str], run: Run) -> Expansion:
-        style = Style(self, self.linearised, self.draws, self.temperature, run.child("draws").seed)
+        style = Style(self, self.linearised, self.draws, run.child("draws").seed)
         return Expansion(problem, names, self.structure, self.curvature, style, run)
 
     def _require_room(self, problem: Problem, size: int) -> None:
@@ -131,17 +137,26 @@ def _refitted(problem: Problem, tuned: NetworkPosterior, run: Run) -> Problem:
 
 
 def _best_on_validation(expansion: Expansion, setting: Setting) -> Setting:
-    """Search a factor on the prior's precision, and then one on the noise's."""
+    """Search factors on the noise's precision and on the prior's, in turn."""
     problem = expansion.problem
 
     def nll(candidate: Setting) -> float:
         return expansion.nll(candidate, problem.unseen)
 
-    if problem.prior is None:
-        setting = _descend(nll, setting, "precisions", 10)
-    if problem.starts.log_noise.numel():
-        setting = _descend(nll, setting, "sharpness", 2)
+    parts = [("sharpness", 3)] if problem.starts.log_noise.numel() else []
+    parts += [("precisions", 10)] if problem.prior is None else []
+    for part, stride in parts * len(parts):
+        setting = _descend(nll, setting, part, stride)
     return setting
+
+
+def _learned_by_heart(expansion: Expansion, setting: Setting) -> list[Check]:
+    """Then its fit to the training rows is no standard to hold the posterior to."""
+    share = expansion.evidence.determined(setting)
+    finding = f"The data determine about {share:.2g} directions of the weights for each target."
+    remedy = "The model can fit its rows by heart, so its noise is a guess. Give validation data."
+    doubtful = expansion.problem.starts.log_noise.numel() and share > 1
+    return [judge("noise", share, finding, remedy, warn=True)] if doubtful else []
 
 
 def _descend(loss: Callable[[Setting], float], start: Setting, part: str, stride: float) -> Setting:

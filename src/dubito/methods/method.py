@@ -16,6 +16,11 @@ class Method(Settings, ABC):
     #: It works from where training ended, so fresh weights must be trained first.
     _needs_trained_model: ClassVar[bool] = False
 
+    #: For predictions that are overconfident on validation data.
+    _remedy: ClassVar[str] = (
+        "Try db.Ensemble() of this method, or db.Laplace(), which tunes on them."
+    )
+
     @abstractmethod
     def _fit(self, problem: Problem, run: Run) -> NetworkPosterior:
         """All randomness comes from `run`, whose children go to any methods inside."""

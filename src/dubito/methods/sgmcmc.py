@@ -15,10 +15,11 @@ from dubito.inference import diagnostics, learned_prior
 from dubito.inference.averaging import with_own_statistics
 from dubito.inference.draws import Draws
 from dubito.inference.gradients import Gradients
-from dubito.inference.langevin import TINY, LangevinChains, Tensors, temperature_check
+from dubito.inference.langevin import TINY, LangevinChains, temperature_check
 from dubito.inference.posterior import NetworkPosterior
 from dubito.inference.problem import Problem
 from dubito.inference.target import Target
+from dubito.inference.tensors import Tensors
 from dubito.methods.map import trained_start
 from dubito.methods.method import Method
 from dubito.samplers.kernel import chain_noise
@@ -47,7 +48,7 @@ class SGMCMC(Method):
 
     There is no accept step, so the checks measure the temperature that each tensor runs at.
     `posterior.estimates` has them as "kinetic_temperature/NAME" and "configurational_temperature/
-    NAME". With no prior given, each tensor's is as wide as its trained weights.
+    NAME". With no prior given, each tensor's is twice as wide as its trained weights.
 
     Args:
         chains: None means 1; 4 for a tiny model; or one for each model in a list.
@@ -87,7 +88,8 @@ class SGMCMC(Method):
 
     def _fit(self, problem: Problem, run: Run) -> NetworkPosterior:
         weights = problem.starts.weights
-        tiny = weights.shape[1] <= TINY
+        inputs = problem.sample[0].inputs
+        tiny = weights.shape[1] <= TINY and problem.network.torch_engine(inputs) == "vmap"
         count = problem.count("chains", self.chains, default=4 if tiny else 1)
         draws = self.draws or (200 if tiny else 40)
         require_memory(
@@ -98,7 +100,9 @@ class SGMCMC(Method):
         )
         starts = [trained_start(problem, i, run, redraw=self.redraw) for i in range(count)]
         problem = replace(problem, starts=Draws.join(starts))
-        prior = problem.prior or learned_prior.as_wide_as(problem.network.layout, starts[0].weights)
+        prior = problem.prior or learned_prior.around_mode(
+            problem.network.layout, starts[0].weights
+        )
         target = Target(
             problem, problem.flat_prior(prior), buffers=problem.starts.buffers, threads=run.threads
         )

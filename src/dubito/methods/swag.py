@@ -58,7 +58,8 @@ class _Averaging(Method):
                     rate *= factor
                     finding = f"SGD took {moments.count} snapshots at a rate of {rate:.2g}."
                     used = Check("learning_rate", rate, "ok", finding)
-                    return replace(posterior, checks=(used, *posterior.checks))
+                    damage = fit_checks.kept_quality(problem, posterior.draws[:8])
+                    return replace(posterior, checks=(used, *posterior.checks, *damage))
         raise FitError(
             f"SGD diverged at a learning rate of {factor * rate:.2g}. Lower learning_rate."
         )
@@ -107,7 +108,8 @@ class SWA(_Averaging):
     """
 
     def _from_moments(self, problem: Problem, moments: Moments, run: Run) -> NetworkPosterior:
-        return self._at_the_mean(problem, moments, run)
+        centre = self._at_the_mean(problem, moments, run)
+        return fit_checks.with_noise_from_validation(problem, centre)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -161,7 +163,8 @@ class SWAG(_Averaging):
             weights = belief.gaussian.sample(self.draws, run.child("draws").seed)
             draws = Draws(weights, centre.draws.log_noise.repeat(len(weights), 1), {})
             draws = averaging.with_own_statistics(problem, draws, run)
-            return replace(centre, draws=draws, belief=belief), belief
+            posterior = replace(centre, draws=draws, belief=belief)
+            return fit_checks.with_noise_from_validation(problem, posterior), belief
 
         scale = self.scale or (0.5 if self.rank else 1.0)
         if self.scale is None and problem.unseen:

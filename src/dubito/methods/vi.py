@@ -20,9 +20,9 @@ from dubito.methods.map import trained_start
 from dubito.methods.method import Method
 from dubito.samplers import families
 
-_KL_WEIGHTS = (1.0, 0.1, 0.01, 1e-3, 1e-4)
+_MAX_TRIES = 6
 #: The share of the model's gain over a constant that is enough to keep.
-_ENOUGH = 0.75
+_ENOUGH = 0.95
 _FLOW_LAYERS, _FLOW_WIDTH = 4, 64
 
 
@@ -35,8 +35,8 @@ class VI(Method):
 
     Args:
         family: "diag" is mean field, "full" any Gaussian, and "flow" a RealNVP.
-        kl_weight: None means 1. With no prior given either, it is then lowered in tenfold steps
-            while the posterior loses over a quarter of the model's gain over a constant.
+        kl_weight: None means 1. With no prior given either, it is then lowered while the
+            posterior keeps under 95% of the model's gain over a constant.
         epochs: None makes 2,000 steps or 10 epochs, whichever is more.
         learning_rate: Adam's for the means, as a share of each tensor's typical weight.
         local: Draw linear layers' outputs in place of their weights, under mean field and normal
@@ -67,14 +67,19 @@ class VI(Method):
         self._require_room(problem, size, draws)
         problem = replace(problem, starts=trained_start(problem, 0, run))
         tunes = self.kl_weight is None and problem.prior is None
-        gain, tried = fit_checks.Gain(problem), []
-        for weight in _KL_WEIGHTS if tunes else [self.kl_weight or 1.0]:
-            posterior = self._at_weight(problem, weight, draws, run)
-            tried.append((gain.kept(posterior), weight, posterior))
-            if tried[-1][0] >= _ENOUGH:
+        gain, trying = fit_checks.Gain(problem), self.kl_weight or 1.0
+        posterior = self._at_weight(problem, trying, draws, run)
+        kept, weight = gain.kept(posterior), trying
+        for _ in range(_MAX_TRIES - 1 if tunes else 0):
+            if kept >= _ENOUGH:
                 break
-            tried = [max(tried, key=lambda one: one[0])]
-        kept, weight, posterior = tried[-1]
+            # A small loss is in proportion to the weight. Too low a weight overfits.
+            trying *= 0.5 if kept > 0.9 else 0.25
+            other = self._at_weight(problem, trying, draws, run)
+            if (share := gain.kept(other)) > kept:
+                posterior, kept, weight = other, share, trying
+            elif kept > 0.5:
+                break
         check = judge(
             "kl_weight",
             weight,
@@ -87,7 +92,7 @@ class VI(Method):
     def _at_weight(self, problem: Problem, weight: float, draws: int, run: Run) -> NetworkPosterior:
         network, start = problem.network, problem.starts
         learns = problem.prior is None and problem.region is None
-        prior = problem.prior or learned_prior.as_wide_as(network.layout, start.weights)
+        prior = problem.prior or learned_prior.around_mode(network.layout, start.weights)
         target = Target(
             problem,
             problem.flat_prior(prior),

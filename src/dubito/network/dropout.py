@@ -21,6 +21,7 @@ Kind = Literal["bernoulli", "gaussian", "concrete"]
 Masker = Callable[[int, Tensor, float, tuple[int, ...]], Tensor | None]
 
 _WEIGHT_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_BY_ELEMENT = (functional.dropout, torch.dropout)
 _BY_CHANNEL = (functional.dropout1d, functional.dropout2d, functional.dropout3d)
 _CONCRETE_TEMPERATURE = 0.1
 
@@ -55,19 +56,12 @@ class Intercepting(TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func is functional.dropout or func in _BY_CHANNEL:
-            given = (
-                {"p": 0.5, "training": True}
-                | dict(zip(("input", "p", "training"), args, strict=False))
-                | kwargs
-            )
+        if func in _BY_ELEMENT or func in _BY_CHANNEL:
+            given = {"p": 0.5, "training": kwargs.get("train", True)}
+            given |= dict(zip(("input", "p", "training"), args, strict=False)) | kwargs
             values, rate = given["input"], given["p"]
             if given["training"] and 0 < rate < 1 and values.ndim:
-                kept = (
-                    values.ndim
-                    if func is functional.dropout
-                    else values.ndim - 1 - _BY_CHANNEL.index(func)
-                )
+                kept = values.ndim - (0 if func in _BY_ELEMENT else 1 + _BY_CHANNEL.index(func))
                 shape = (*values.shape[:kept], *[1] * (values.ndim - kept))
                 site, self._count = self._count, self._count + 1
                 if (result := self._masker(site, values, rate, shape)) is not None:
@@ -97,12 +91,13 @@ def active(
     """The network at these weights, with all dropout on and BatchNorm still in eval mode.
 
     Training mode is needed beyond nn.Dropout: a layer passes its own mode to the function, and
-    a transformer's fast path skips its dropout in eval mode.
+    a transformer's fast path skips its dropout in eval mode. `buffers` are those that training
+    mode would move, and their layers stay out of it.
     """
     with network.holding(weights, buffers, training=True), added(network.module, rate):
-        for part in network.module.modules():
-            has_state = any(True for _ in part.buffers(recurse=False))
-            if isinstance(part, nn.RReLU) or (has_state and not any(True for _ in part.children())):
+        owners = {name.rpartition(".")[0] for name in buffers}
+        for path, part in network.module.named_modules():
+            if isinstance(part, nn.RReLU) or path in owners:
                 part.training = False
         yield
 
@@ -112,20 +107,26 @@ class Site:
     """One call of dropout."""
 
     rate: float
-    #: The shape of one row's mask.
+    #: Of the mask, without its first axis.
     shape: tuple[int, ...]
     #: The weight that takes its result directly, if one does.
     weight: str | None = None
+    #: The axis of the mask that holds the rows, if one holds just them.
+    row_axis: int | None = None
 
 
 @torch.no_grad()
-def find(network: Network, inputs: Inputs, rate: float | None) -> list[Site]:
-    """The calls within reach, in their order."""
+def find(
+    network: Network, buffers: Mapping[str, Tensor], inputs: Inputs, rate: float | None
+) -> list[Site]:
+    """The calls within reach, in their order, from three rows."""
     sites: list[Site] = []
+    shapes: list[tuple[int, ...]] = []
     paths = {part: path for path, part in network.module.named_modules()}
 
     def record(site: int, values: Tensor, rate: float, shape: tuple[int, ...]) -> Tensor:
         sites.append(Site(rate, shape[1:]))
+        shapes.append(shape)
         return values.clone()
 
     def link(layer: nn.Module, args: tuple[Any, ...]) -> None:
@@ -133,12 +134,21 @@ def find(network: Network, inputs: Inputs, rate: float | None) -> list[Site]:
         if args and args[0] is intercepting.latest and name in network.layout.shapes:
             sites[-1].weight = name
 
-    with active(network, network.weights, {}, rate), contextlib.ExitStack() as hooks:
+    def compare(site: int, values: Tensor, rate: float, shape: tuple[int, ...]) -> None:
+        pairs = list(zip(shapes[site], shape, strict=False)) if site < len(sites) else []
+        if (3, 2) in pairs:
+            sites[site].row_axis = pairs.index((3, 2))
+
+    with active(network, network.weights, buffers, rate), contextlib.ExitStack() as hooks:
         for part in paths:
             if isinstance(part, _WEIGHT_LAYERS):
                 hooks.enter_context(part.register_forward_pre_hook(link))
         with Intercepting(record) as intercepting:
             network.run(inputs)
+        hooks.close()
+        if inputs.rows:
+            with Intercepting(compare):
+                network.run(inputs.take(slice(2)))
     return sites
 
 
@@ -151,16 +161,22 @@ def fold(layout: Layout, weights: Tensor, sites: Sequence[Site], masks: Sequence
 
 
 @torch.no_grad()
-def can_fold(network: Network, inputs: Inputs, sites: Sequence[Site], rate: float | None) -> bool:
+def can_fold(
+    network: Network,
+    buffers: Mapping[str, Tensor],
+    inputs: Inputs,
+    sites: Sequence[Site],
+    rate: float | None,
+) -> bool:
     """By trial, since a dropped value may also go round its layer, and some dropout is hidden."""
     shapes = network.layout.shapes
     if not sites or any(s.weight is None or s.shape != shapes[s.weight][1:] for s in sites):
         return False
     masks, weights = [torch.rand(1, 1, *site.shape) for site in sites], network.weights[None]
     with (
-        active(network, weights[0], {}, rate),
+        active(network, weights[0], buffers, rate),
         Intercepting(lambda site, values, *_: values * masks[site][0].to(values)),
     ):
         masked = network.run(inputs)
     fold(network.layout, weights, sites, masks)
-    return engines.agree(masked, network.call(weights[0], {}, inputs))
+    return engines.agree(masked, network.call(weights[0], buffers, inputs))

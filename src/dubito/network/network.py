@@ -141,7 +141,10 @@ class Network:
         return self.module(*inputs.args, **inputs.kwargs)
 
     def _own_call(self, inputs: Inputs) -> Tensor:
-        return modules.pick(self.raw_call(inputs), self.output)
+        result = self.raw_call(inputs)
+        if self.module.training and self.output is None and type(result) in (tuple, list):
+            return result[0]  # The others are auxiliary heads, since eval mode gave one tensor.
+        return modules.pick(result, self.output)
 
     @torch.no_grad()
     def training_effects(self, inputs: Inputs) -> tuple[bool, list[str]]:
@@ -212,7 +215,8 @@ class Network:
 
     def activations(self, inputs: Inputs) -> int:
         """About how many numbers one pass makes."""
-        return 1 + int(self._measured(inputs).expansion * inputs.elements)
+        shape = self._measured(inputs)
+        return 1 + int(shape.expansion * inputs.elements + shape.attention * inputs.pairs)
 
     def output_size(self, inputs: Inputs) -> int:
         """About how many numbers one pass returns."""

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from dubito.base.batches import Inputs
 from dubito.errors import InputError, summarise
@@ -21,6 +22,8 @@ class Shape(NamedTuple):
     #: Activations, and outputs, for each element of the inputs.
     expansion: float
     yields: float
+    #: Activations for each pair of elements within a row.
+    attention: float
 
 
 def few_rows(inputs: Inputs) -> Inputs:
@@ -55,6 +58,22 @@ def finite(outputs: Tensor) -> Tensor:
     return outputs
 
 
+class _Attention(TorchFunctionMode):
+    """Counts attention scores, which no layer returns and which grow with the length squared."""
+
+    scores = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name == "scaled_dot_product_attention" and len(args) > 1:
+            self.scores += args[0].shape[:-1].numel() * args[1].shape[-2]
+        elif name == "multi_head_attention_forward":
+            self.scores += args[0].shape[:-1].numel() * len(args[1]) * args[4]
+        elif name == "softmax" and args and args[0].ndim > 2:
+            self.scores += args[0].numel() * (args[0].shape[-1] == args[0].shape[-2])
+        return func(*args, **kwargs or {})
+
+
 @torch.no_grad()
 def measure(module: nn.Module, call: Call, inputs: Inputs) -> tuple[Tensor, Shape]:
     made = [inputs.elements]
@@ -63,13 +82,14 @@ def measure(module: nn.Module, call: Call, inputs: Inputs) -> tuple[Tensor, Shap
         parts = result if isinstance(result, tuple) else (result,)
         made.extend(part.numel() for part in parts if isinstance(part, Tensor))
 
-    with contextlib.ExitStack() as hooks, refusing(inputs):
+    with contextlib.ExitStack() as hooks, refusing(inputs), _Attention() as attention:
         for part in module.modules():
             if not isinstance(part, torch.jit.ScriptModule):
                 hooks.enter_context(part.register_forward_hook(count))
         outputs = _numbers(call(inputs))
     elements, size = max(1, inputs.elements), outputs.numel()
-    return outputs, Shape(outputs.ndim, (sum(made) + size) / elements, size / elements)
+    by_pair = 4 * attention.scores / max(1, inputs.pairs)
+    return outputs, Shape(outputs.ndim, (sum(made) + size) / elements, size / elements, by_pair)
 
 
 @torch.no_grad()

@@ -214,6 +214,15 @@ class Predictive:
             raise _lacking(self._outline)
         return result.to(self._dtype) if result.is_floating_point() else result
 
+    def _rescaled(self, shift: float, factor: float) -> "Predictive":
+        """Of shift + factor y, for an exact model with one noise level."""
+        assert isinstance(self.likelihood, Gaussian)
+        assert isinstance(self.likelihood.noise_sd, float)
+        mean, variance = self._components.unbind(-1)
+        latent = torch.stack([shift + factor * mean, factor**2 * variance], -1)
+        noise = Gaussian(noise_sd=factor * self.likelihood.noise_sd)
+        return Predictive(shift + factor * self.outputs, noise, latent=latent)
+
     def _of_draws(self) -> "Predictive":
         """For what is joint over outputs or rows, which only the draws know."""
         return Predictive(self.outputs, self.likelihood, self._log_noise)

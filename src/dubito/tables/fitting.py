@@ -1,5 +1,6 @@
 """Fitting a table, and scoring every row by draws that never saw it."""
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -8,26 +9,30 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from dubito import exact
 from dubito.base.run import Run, seeded
+from dubito.errors import InputError, TrustWarning
 from dubito.inference import fit_checks
 from dubito.inference.draws import Draws
 from dubito.inference.flat_prior import FlatPrior
-from dubito.inference.posterior import NetworkPosterior
+from dubito.inference.posterior import Posterior
 from dubito.inference.problem import Problem
 from dubito.inference.target import Target
 from dubito.inference.training import train
-from dubito.methods import Method
+from dubito.methods import MAP, SGMCMC, SMC, Ensemble
 from dubito.predictive import Predictive, scores
 from dubito.tables import checks
 from dubito.tables.encoding import Encoding
+from dubito.tables.outcomes import NumberOutcome
 from dubito.tables.posterior import TablePosterior, in_pieces, table_network
 from dubito.tables.reading import Table
-from dubito.tables.recipe import FOLDS, Recipe
+from dubito.tables.recipe import DRAWS, FOLDS, Recipe
 
 #: A posterior that has not seen some rows, and those rows.
-HeldOut = tuple[NetworkPosterior, Tensor]
+HeldOut = tuple[Posterior, Tensor]
 #: A chain is lost if its fold costs more nats than this for each row or weight.
 _LOST = 5
+_MAX_GP_ROWS = 12_000
 
 
 def fit_table(
@@ -36,12 +41,9 @@ def fit_table(
     """The posterior given all rows, and held-out scores in the target's units."""
     with seeded(run.seed, torch.device("cpu")):
         rows = _Rows.of(encoding.labelled(table), encoding, recipe, run)
-        if recipe.method is None:
-            posterior, held_out = _sample(rows, run)
-        else:
-            posterior, held_out = _refit_by_fold(rows, recipe.method, run)
+        posterior, held_out = (_sample if recipe.is_chained else _refit_by_fold)(rows, run)
         unseen = scores.pointwise(rows.predictions(held_out))
-    remedy = "Try --effort thorough." if recipe.method is None else "Try --method mclmc."
+    remedy = "Try --effort thorough." if recipe.name == "mclmc" else "Try --method mclmc."
     found = [
         checks.skill(unseen, rows.targets),
         fit_checks.on_unseen_rows(unseen, remedy),
@@ -96,7 +98,7 @@ class _Rows:
             yield from in_pieces(posterior, self.encoding, self.inputs[fold], self.targets[fold])
 
 
-def _sample(rows: _Rows, run: Run) -> tuple[NetworkPosterior, list[HeldOut]]:
+def _sample(rows: _Rows, run: Run) -> tuple[Posterior, list[HeldOut]]:
     """Each chain leaves out a fold at first, and then goes on from there with all rows."""
     recipe, folds = rows.recipe, rows.folds()
     problem = rows.problem(run, recipe.chains, slice(None))
@@ -106,7 +108,7 @@ def _sample(rows: _Rows, run: Run) -> tuple[NetworkPosterior, list[HeldOut]]:
     folded = replace(problem, row_weights=weights)
     first = recipe.on_folds._fit(folded, run.child("held out", label="1 of 2"))
     length, per_fold = len(first.draws) // recipe.chains, len(first.draws) // FOLDS
-    held_out = [
+    held_out: list[HeldOut] = [
         (replace(first, draws=first.draws[index * per_fold : (index + 1) * per_fold]), fold)
         for index, fold in enumerate(folds)
     ]
@@ -136,16 +138,48 @@ def _retrained_if_lost(ends: Draws, folded: Problem, recipe: Recipe, run: Run) -
     return ends.where(kept, fresh)
 
 
-def _refit_by_fold(rows: _Rows, method: Method, run: Run) -> tuple[NetworkPosterior, list[HeldOut]]:
-    """Cross-validation, then one more fit. Each fit keeps an eighth of its rows to stop on."""
-    folds = rows.folds()
+def _refit_by_fold(rows: _Rows, run: Run) -> tuple[Posterior, list[HeldOut]]:
+    """Cross-validation, then one more fit."""
+    folds, fit = rows.folds(), _network_on if rows.recipe.hidden else _exact_on
 
-    def fitted(usable: Tensor, index: int) -> NetworkPosterior:
-        own = run.child("fit", index, label=f"{index + 1} of {len(folds) + 1}")
-        stop = torch.arange(len(usable)) % 8 == 0
-        return method._fit(rows.problem(own, 1, usable[~stop], usable[stop]), own)
+    def fitted(usable: Tensor, index: int) -> Posterior:
+        return fit(rows, usable, run.child("fit", index, label=f"{index + 1} of {len(folds) + 1}"))
 
-    held_out = [
-        (fitted(torch.cat(folds[:i] + folds[i + 1 :]), i), fold) for i, fold in enumerate(folds)
-    ]
-    return fitted(torch.cat(folds), len(folds)), held_out
+    # First, since it is the largest, and a refusal should come at once.
+    whole = fitted(torch.cat(folds), 0)
+    others = (torch.cat(folds[:i] + folds[i + 1 :]) for i in range(len(folds)))
+    return whole, [(fitted(usable, i + 1), folds[i]) for i, usable in enumerate(others)]
+
+
+def _network_on(rows: _Rows, usable: Tensor, run: Run) -> Posterior:
+    """An eighth of the rows say where training stops, and tune what else is left open."""
+    recipe, method = rows.recipe, rows.recipe.method
+    if isinstance(method, SMC):
+        return method._fit(rows.problem(run, 1, usable), run)
+    stop = torch.arange(len(usable)) % 8 == 0
+    problem = rows.problem(run, 1, usable[~stop], usable[stop])
+    if not isinstance(method, MAP | Ensemble):
+        start = recipe.training._fit(problem, run.child("training")).draws
+        problem = rows.problem(run, 1, usable) if isinstance(method, SGMCMC) else problem
+        problem = replace(
+            problem, starts=start, prior=None if recipe.tunes_its_prior else problem.prior
+        )
+    return method._fit(problem, run)
+
+
+def _exact_on(rows: _Rows, usable: Tensor, run: Run) -> Posterior:
+    outcome = rows.encoding.outcome
+    inputs, targets = rows.inputs[usable], outcome.for_network(rows.targets[usable])
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", TrustWarning)  # The command prints the checks itself.
+        if not isinstance(outcome, NumberOutcome):
+            return exact.logistic_regression(
+                inputs, targets, classes=outcome.width, draws=DRAWS, seed=run.seed % 2**32
+            )
+        floor = outcome.min_sd / outcome.sd
+        if rows.recipe.name == "linear":
+            return exact.linear_regression(inputs, targets, min_noise_sd=floor)
+        if len(inputs) > _MAX_GP_ROWS:
+            raise InputError(f"--method gp takes up to {_MAX_GP_ROWS:,} rows. Try --method mclmc.")
+        kernel = exact.RBF(per_column=True)
+        return exact.gaussian_process(inputs, targets, kernel=kernel, min_noise_sd=floor)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dubito.errors import InputError
-from dubito.likelihoods import Categorical, Heteroscedastic, Likelihood
+from dubito.likelihoods import Categorical, Gaussian, Heteroscedastic, Likelihood
 from dubito.predictive import Predictive
 from dubito.tables import cells
 from dubito.tables.reading import Table, quoted
@@ -52,8 +52,11 @@ class NumberOutcome:
     def for_network(self, targets: Tensor) -> Tensor:
         return ((targets - self.mean) / self.sd).float()
 
-    def predictive(self, outputs: Tensor) -> Predictive:
-        return Predictive(outputs.double(), _InUnits(self))
+    def predictive(self, standardised: Predictive) -> Predictive:
+        """In the target's units."""
+        if isinstance(standardised.likelihood, Gaussian):
+            return standardised._rescaled(self.mean, self.sd)
+        return Predictive(standardised.outputs.double(), _InUnits(self))
 
 
 @dataclass(frozen=True)
@@ -103,8 +106,8 @@ class ClassOutcome:
     def for_network(self, targets: Tensor) -> Tensor:
         return targets
 
-    def predictive(self, outputs: Tensor) -> Predictive:
-        return Predictive(outputs.double(), self.likelihood)
+    def predictive(self, found: Predictive) -> Predictive:
+        return Predictive(found.outputs.double(), self.likelihood)
 
 
 Outcome = NumberOutcome | ClassOutcome

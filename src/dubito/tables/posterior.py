@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from dubito.base.run import seeded
 from dubito.checks import Check
-from dubito.inference.posterior import NetworkPosterior, Posterior
+from dubito.inference.posterior import Posterior
 from dubito.predictive import Predictive
 from dubito.predictive.scores import Pointwise, pointwise
 from dubito.tables.encoding import Encoding
@@ -36,14 +36,14 @@ def table_network(encoding: Encoding, hidden: Sequence[int], seed: int = 0) -> n
 class TablePosterior(Posterior):
     """`predict` and `evaluate` take a CSV file's path, a data frame or a mapping of columns."""
 
-    _inner: NetworkPosterior
+    _inner: Posterior
     _encoding: Encoding
     _hidden: tuple[int, ...]
 
     @classmethod
     def around(
         cls,
-        inner: NetworkPosterior,
+        inner: Posterior,
         encoding: Encoding,
         hidden: Sequence[int],
         checks: Sequence[Check] = (),
@@ -55,6 +55,7 @@ class TablePosterior(Posterior):
             prior=inner.prior,
             engine=inner.engine,
             checks=inner.checks,
+            estimates=inner.estimates,
             _inner=inner,
             _encoding=encoding,
             _hidden=tuple(hidden),
@@ -62,10 +63,12 @@ class TablePosterior(Posterior):
 
     @classmethod
     def restore(
-        cls, stored: Mapping[str, Any], fill: Callable[[nn.Module], NetworkPosterior]
+        cls, stored: Mapping[str, Any], fill: Callable[[nn.Module | None], Posterior]
     ) -> Self:
         encoding, hidden = Encoding.from_json(stored), stored["hidden"]
-        return cls.around(fill(table_network(encoding, hidden)), encoding, hidden)
+        return cls.around(
+            fill(table_network(encoding, hidden) if hidden else None), encoding, hidden
+        )
 
     @property
     def classes(self) -> list[str] | None:
@@ -75,10 +78,13 @@ class TablePosterior(Posterior):
 
     def predict(self, inputs: Any) -> Predictive:
         encoded, _ = self._encoding.inputs(read_table(inputs))
-        return self._encoding.outcome.predictive(self._inner.predict(encoded).outputs)
+        return self._encoding.outcome.predictive(self._inner.predict(encoded))
 
     def sample(self, count: int, *, seed: int = 0) -> list[dict[str, Tensor]]:
         return self._inner.sample(count, seed=seed)
+
+    def to_arviz(self) -> Any:
+        return self._inner.to_arviz()
 
     def to(self, device: str | torch.device) -> Self:
         return replace(self, _inner=self._inner.to(device))
@@ -94,9 +100,9 @@ class TablePosterior(Posterior):
 
 
 def in_pieces(
-    posterior: NetworkPosterior, encoding: Encoding, inputs: Tensor, beside: Tensor
+    posterior: Posterior, encoding: Encoding, inputs: Tensor, beside: Tensor
 ) -> Iterator[tuple[Predictive, Tensor]]:
     """Predictions for a few rows at a time, each with its rows of `beside`."""
-    rows = max(1, _PIECE // (len(posterior.draws) * encoding.outcome.width))
+    rows = max(1, _PIECE // max(1, posterior.predict(inputs[:1]).outputs.numel()))
     for part, companion in zip(inputs.split(rows), beside.split(rows), strict=True):
-        yield encoding.outcome.predictive(posterior.predict(part).outputs), companion
+        yield encoding.outcome.predictive(posterior.predict(part)), companion

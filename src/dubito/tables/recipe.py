@@ -1,19 +1,33 @@
-"""The one default for all tables: a network, a prior, and a budget of steps."""
+"""What is fitted to a table: a network, a prior, and each method's budget."""
 
 import itertools
+import math
 from dataclasses import dataclass
+from typing import Any
 
-from dubito.methods import MAP, MCLMC, Ensemble, Method
+from dubito import methods
+from dubito.errors import InputError
+from dubito.methods import Method
+from dubito.methods.chains import ChainMethod
 from dubito.priors import Normal
 from dubito.tables.encoding import Encoding
+from dubito.tables.outcomes import NumberOutcome
 
 FOLDS = 4
-
-#: For each effort: its share of the steps, and their energy variance. That is far above MCLMC's
+DRAWS = 400
+#: For each effort: its share of the steps, and MCLMC's energy variance. That is far above its
 #: own default: such steps are biased, but they move further and predict better.
 _EFFORTS = {"quick": (0.25, 0.1), "normal": (1.0, 0.1), "thorough": (4.0, 0.01)}
 _LEARNING_RATE = 0.01
-_DRAWS = 400
+#: For the full-batch samplers: about how many steps of MCLMC one of theirs costs.
+_STEP_COSTS = {"mclmc": 1, "nuts": 64, "hmc": 64, "slice": 8}
+#: These choose a prior of their own.
+_SELF_TUNING = ("laplace", "vi", "vi-full", "vi-flow")
+_EXACT = {
+    "linear": "Bayesian linear regression",
+    "logistic": "Bayesian logistic regression",
+    "gp": "a Gaussian process with a length scale for each input",
+}
 
 
 @dataclass(frozen=True)
@@ -21,66 +35,109 @@ class Recipe:
     """Steps are set by rows, weights and effort, never by the clock, so that runs repeat.
 
     Attributes:
-        method: None for the two-part run of MCLMC that `on_folds` and `on_all_rows` describe.
-        steps: Of each chain, over both parts.
+        name: The command's word for the method.
+        hidden: No layers for an exact model.
+        steps: Of each MCLMC chain, over both parts of its run.
         epochs: Of each chain's warm start.
     """
 
+    name: str
+    effort: str
     hidden: tuple[int, ...]
     prior: dict[str, Normal]
-    method: Method | None
     chains: int
     steps: int
     epochs: int
-    energy_variance: float
 
     @classmethod
     def choose(cls, rows: int, encoding: Encoding, method: str, effort: str) -> "Recipe":
+        is_number = isinstance(encoding.outcome, NumberOutcome)
+        if method in _EXACT and is_number == (method == "logistic"):
+            kind, other = ("a number", "linear") if is_number else ("classes", "logistic")
+            raise InputError(f"--method {method} cannot predict {kind}. Try --method {other}.")
         hidden = (32, 32) if rows >= 20_000 or encoding.outcome.width > 4 else (16, 16)
         widths = [encoding.width, *hidden, encoding.outcome.width]
         work = rows * sum((a + 1) * b for a, b in itertools.pairwise(widths))
-        step_share, energy_variance = _EFFORTS[effort]
         # So time grows a little faster than the root of a gradient's cost.
-        steps = round(step_share * min(16_000, max(2000, 11_000 * (work / 5e5) ** -0.4)))
-        trained = MAP(learning_rate=_LEARNING_RATE)
+        steps = round(_EFFORTS[effort][0] * min(16_000, max(2000, 11_000 * (work / 5e5) ** -0.4)))
         return cls(
-            hidden=hidden,
+            name=method,
+            effort=effort,
+            hidden=() if method in _EXACT else hidden,
             # However many columns there are, a unit's input varies as much as with 16.
             prior={
                 "0.weight": Normal(precision=max(1, len(encoding.features) / 16)),
                 "*": Normal(),
             },
-            method={"mclmc": None, "map": trained, "ensemble": Ensemble(trained)}[method],
             # On few rows, one chain alone is overconfident about its fold; two are not.
             chains=2 * FOLDS if rows < 5000 else FOLDS,
             steps=steps,
             # Many rows pin the weights down sharply, and Adam gets there sooner than a sampler.
             epochs=min(3 * steps, max(1500, min(12_000, rows))),
-            energy_variance=energy_variance,
         )
 
     @property
-    def on_folds(self) -> MCLMC:
+    def is_chained(self) -> bool:
+        """It is the two-part run that `on_folds` and `on_all_rows` describe."""
+        return self.name in _STEP_COSTS
+
+    @property
+    def on_folds(self) -> ChainMethod:
         return self._part(warmup=0.2, sampling=0.3, epochs=self.epochs)
 
     @property
-    def on_all_rows(self) -> MCLMC:
+    def on_all_rows(self) -> ChainMethod:
         return self._part(warmup=0.1, sampling=0.4, epochs=0)
 
     @property
-    def summary(self) -> str:
-        if self.method is None:
-            return f"MCLMC, {self.chains} chains of about {round(self.steps, -2):,} steps"
-        return f"{type(self.method).__name__}, stopped early"
+    def training(self) -> Method:
+        return methods.MAP(learning_rate=_LEARNING_RATE)
 
-    def _part(self, *, warmup: float, sampling: float, epochs: int) -> MCLMC:
-        draws = _DRAWS // self.chains
-        return MCLMC(
-            chains=self.chains,
-            draws=draws,
-            thin=max(1, round(sampling * self.steps / draws)),
-            warmup=max(100, round(warmup * self.steps)),
-            epochs=epochs,
-            learning_rate=_LEARNING_RATE,
-            energy_variance=self.energy_variance,
-        )
+    @property
+    def tunes_its_prior(self) -> bool:
+        return self.name in _SELF_TUNING
+
+    @property
+    def method(self) -> Method:
+        """For those that are scored by cross-validation."""
+        share = _EFFORTS[self.effort][0]
+        return {
+            "map": self.training,
+            "ensemble": methods.Ensemble(self.training),
+            "laplace": methods.Laplace(),
+            "swa": methods.SWA(),
+            "swag": methods.SWAG(),
+            "dropout": methods.MCDropout(kind="concrete", add=0.02),
+            "sgmcmc": methods.SGMCMC(chains=4, draws=DRAWS // 8, thin=round(200 * share)),
+            "smc": methods.SMC(
+                draws=round(64 * math.sqrt(share)), moves=round(4 * math.sqrt(share))
+            ),
+            "vi": methods.VI(),
+            "vi-full": methods.VI(family="full"),
+            "vi-flow": methods.VI(family="flow"),
+        }[self.name]
+
+    @property
+    def summary(self) -> str:
+        if self.name in _EXACT:
+            return _EXACT[self.name]
+        if self.name == "mclmc":
+            return f"MCLMC, {self.chains} chains of about {round(self.steps, -2):,} steps"
+        if self.is_chained:
+            return f"{type(self.on_folds).__name__}, {self.chains} chains"
+        return type(self.method).__name__
+
+    def _part(self, *, warmup: float, sampling: float, epochs: int) -> ChainMethod:
+        draws, cost = DRAWS // self.chains, _STEP_COSTS[self.name]
+        shared: dict[str, Any] = {
+            "chains": self.chains,
+            "draws": draws,
+            "thin": max(1, round(sampling * self.steps / draws / cost)),
+            "warmup": max(100 if cost == 1 else 60, round(warmup * self.steps / cost)),
+            "epochs": epochs,
+            "learning_rate": _LEARNING_RATE,
+        }
+        if self.name == "mclmc":
+            return methods.MCLMC(energy_variance=_EFFORTS[self.effort][1], **shared)
+        kinds = {"nuts": methods.NUTS, "hmc": methods.HMC, "slice": methods.EllipticalSlice}
+        return kinds[self.name](**shared)

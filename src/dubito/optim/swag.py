@@ -1,4 +1,4 @@
-"""For people with a training loop of their own."""
+"""SWAG from the snapshots of a training loop."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -16,8 +16,6 @@ from dubito.methods import SWAG, Method
 from dubito.network.layout import Layout, tensors_of
 from dubito.network.modules import unwrapped
 from dubito.samplers.iterates import Moments
-
-__all__ = ["SWAGCollector"]
 
 
 class SWAGCollector:

@@ -1,0 +1,196 @@
+"""Bayesian logistic regression: Newton's method, and then SMC from Laplace's Gaussian."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dubito.base.memory import require_memory
+from dubito.base.settings import real_number, whole_number
+from dubito.checks import warn_of
+from dubito.errors import InputError
+from dubito.exact.posterior import (
+    ExactPosterior,
+    as_state_dict,
+    normal_noise,
+    training_rows,
+    with_intercept,
+)
+from dubito.inference import diagnostics
+from dubito.likelihoods import Bernoulli, Categorical
+from dubito.predictive import Predictive
+from dubito.priors import Normal
+from dubito.samplers.frames import Frame
+from dubito.samplers.kernel import shared_noise
+from dubito.samplers.tempering import Tempering
+
+
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class LogisticPosterior(ExactPosterior):
+    """Coefficients have any intercept first; for softmax, they have a column for each class."""
+
+    map: Tensor
+    _draws: Tensor
+    _intercept: bool
+
+    @property
+    def mean(self) -> Tensor:
+        return self._draws.mean(0)
+
+    @property
+    def covariance(self) -> Tensor:
+        """Of the coefficients, flattened."""
+        return torch.atleast_2d(self._draws.flatten(1).T.cov())
+
+    def sample(self, count: int, *, seed: int = 0) -> list[dict[str, Tensor]]:
+        generator = torch.Generator().manual_seed(whole_number("seed", seed, at_least=0))
+        order = torch.randperm(len(self._draws), generator=generator)
+        chosen = order[torch.arange(whole_number("count", count, at_least=1)) % len(order)]
+        return [as_state_dict(draw, self._intercept) for draw in self._draws[chosen]]
+
+    def _predict(self, table: Tensor) -> Predictive:
+        design = with_intercept(table, self._intercept)
+        return Predictive(torch.einsum("rc,sc...->sr...", design, self._draws), self.likelihood)
+
+
+def logistic_regression(
+    inputs: Any,
+    targets: Any,
+    *,
+    prior_precision: float | None = None,
+    intercept: bool = True,
+    classes: int | None = None,
+    draws: int = 4000,
+    seed: int = 0,
+) -> LogisticPosterior:
+    """P(y = 1) = sigmoid(xᵀθ), with θ ~ N(0, I/λ); or a softmax, for labels beyond 1.
+
+    There is no closed form. `map` is exact, and the rest is so up to the error of so many draws.
+
+    Args:
+        prior_precision: None maximises Laplace's approximation to the evidence.
+        intercept: Add a first column of ones, which has the same prior as the others.
+        classes: Use a softmax over so many, whichever labels occur.
+
+    >>> x, y = [-1, 0, 1, 2, 3], [0, 0, 1, 1, 1]
+    >>> posterior = logistic_regression(x, y, prior_precision=0.5, intercept=False)
+    >>> posterior.map, round(posterior.log_evidence, 1)
+    (tensor([1.2813], dtype=torch.float64), -2.2)
+    """
+    table, labels = training_rows(inputs, targets)
+    draws, seed = whole_number("draws", draws, at_least=8), whole_number("seed", seed, at_least=0)
+    if prior_precision is not None:
+        prior_precision = real_number("prior_precision", prior_precision, above=0)
+    model = _Softmax.of(with_intercept(table, intercept), labels, classes)
+    precision, mode, root = model.laplace(prior_precision)
+
+    # Wider than Laplace's, since the posterior's tails are the prior's.
+    frame = Frame(mode[None], (1 + 0.5 / math.sqrt(len(mode))) * root[None])
+    constant = frame.log_volume + len(mode) / 2 * math.log(precision)
+
+    def target(coordinates: Tensor) -> tuple[Tensor, Tensor]:
+        value, gradient = model.log_joint(frame(coordinates), precision)
+        return value + constant, frame.slope(gradient)
+
+    sampler = Tempering(_standard, target, shared_noise(seed + 1, table.device), moves=4)
+    found = sampler.run(normal_noise((draws, len(mode)), seed, mode), lambda _: None)
+    warn_of(checks := (diagnostics.of_particles(found),))
+    shape = (-1, model.width) if model.width > 1 else (-1,)
+    return LogisticPosterior(
+        method="logistic_regression",
+        likelihood=Categorical() if model.width > 1 else Bernoulli(),
+        prior=Normal(precision=precision),
+        checks=checks,
+        estimates={"log_evidence": found.log_evidence},
+        map=mode.view(shape),
+        _draws=frame(found.particles).view(draws, *shape),
+        _intercept=bool(intercept),
+        _columns=table.shape[1],
+    )
+
+
+def _standard(coordinates: Tensor) -> tuple[Tensor, Tensor]:
+    """Without the powers of 2π, which the prior has as many of."""
+    return -coordinates.square().sum(1) / 2, -coordinates
+
+
+@dataclass(frozen=True)
+class _Softmax:
+    """With one column it is the sigmoid. Coefficients are flat: `(points, columns × width)`."""
+
+    design: Tensor
+    one_hot: Tensor
+
+    @classmethod
+    def of(cls, design: Tensor, labels: Tensor, classes: int | None) -> "_Softmax":
+        most = whole_number("classes", classes, at_least=2) if classes is not None else 10**4
+        valid = (labels >= 0) & (labels < most) & (labels % 1 == 0)
+        if labels.numel() > len(labels) or not valid.all() or not design.shape[1]:
+            raise InputError(
+                f"give each row some inputs and one label: a whole number from 0 to {most - 1}."
+            )
+        labels = labels.flatten()
+        width = classes or (1 if labels.max() < 2 else int(labels.max()) + 1)
+        size = width * design.shape[1]
+        require_memory(48 * size**2, design.device, f"{size:,} coefficients", "Use db.Laplace().")
+        if width == 1:
+            return cls(design, labels[:, None])
+        return cls(design, torch.nn.functional.one_hot(labels.long(), width).double())
+
+    @property
+    def width(self) -> int:
+        return self.one_hot.shape[1]
+
+    def log_joint(self, points: Tensor, precision: float) -> tuple[Tensor, Tensor]:
+        """Without the prior's normaliser."""
+        value, gradient = -precision * points.square().sum(1) / 2, -precision * points
+        # (columns, width × points), so that a piece of the rows takes one product each way.
+        matrix = points.T.reshape(self.design.shape[1], -1)
+        rows = max(64, 2**18 // matrix.shape[1])
+        for design, one_hot in zip(self.design.split(rows), self.one_hot.split(rows), strict=True):
+            logits = (design @ matrix).view(len(design), self.width, -1)
+            normaliser = self._normaliser(logits)
+            value += (logits * one_hot[..., None]).sum((0, 1)) - normaliser.sum((0, 1))
+            errors = one_hot[..., None] - logits.sub_(normaliser).exp_()
+            gradient += (design.T @ errors.flatten(1)).view(-1, len(points)).T
+        return value, gradient
+
+    def laplace(self, given: float | None) -> tuple[float, Tensor, Tensor]:
+        """The precision, the mode, and the root R of the covariance RᵀR."""
+        precision, mode = given or 1.0, self.design.new_zeros(self.design.shape[1] * self.width)
+        for _ in range(200):
+            values, vectors = torch.linalg.eigh(self._curvature(mode))
+            values = values.clamp_min(0)
+            root = (vectors / (values + precision).sqrt()).T
+            value, gradient = self.log_joint(mode[None], precision)
+            step = gradient @ root.T @ root
+            trials = mode + step * 0.5 ** torch.arange(12).to(step)[:, None]
+            mode = trials[self.log_joint(trials, precision)[0].argmax()]
+            if (gain := (gradient * step).sum()) < 1e-2 and given is None:
+                determined = (values / (values + precision)).sum()
+                best = (determined / mode.square().sum()).nan_to_num(1).clamp(1e-8, 1e8).item()
+                if abs(math.log(best / precision)) > 1e-2:
+                    precision = best
+                    continue
+            if gain < 1e-14 * (1 + value.abs()):
+                break
+        return precision, mode, root
+
+    def _normaliser(self, logits: Tensor) -> Tensor:
+        if self.width == 1:
+            return torch.nn.functional.softplus(logits, threshold=40)
+        return logits.logsumexp(1, keepdim=True)
+
+    def _curvature(self, point: Tensor) -> Tensor:
+        """Σ x xᵀ ⊗ (diag p - p pᵀ)."""
+        total = point.new_zeros(len(point), len(point))
+        for design in self.design.split(max(1, 2**22 // len(point))):
+            logits = design @ point.view(-1, self.width)
+            probs = (logits - self._normaliser(logits)).exp()
+            weighted = design[:, :, None] * probs[:, None]
+            total -= weighted.flatten(1).T @ weighted.flatten(1)
+            for label in range(self.width):
+                total[label :: self.width, label :: self.width] += design.T @ weighted[..., label]
+        return total

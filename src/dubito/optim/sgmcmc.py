@@ -1,0 +1,145 @@
+"""SG-MCMC as a torch optimiser."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dubito.base.settings import real_number, whole_number
+from dubito.errors import FitError, InputError
+from dubito.samplers import langevin
+from dubito.samplers.langevin import Stride
+
+
+class Temperatures(NamedTuple):
+    #: mᵀM⁻¹m/n; None for SGLD, which has no momentum.
+    kinetic: float | None
+    #: θᵀ∇U/n at the start of the latest step. It is noisy, so average it over many.
+    configurational: float
+
+
+class SGMCMC(torch.optim.Optimizer):
+    """SGHMC, or with no momentum SGLD. At temperature 0 it is torch's SGD.
+
+    Call `backward` on the batch's mean NLL, with no prior and no weight decay. Noise comes from
+    torch's global generator. All arguments but `rows` and `cycle` may differ between groups.
+
+    Args:
+        rows: In the whole training set.
+        lr: As for SGD; a scheduler may change it.
+        prior_precision: Of a normal prior around 0; 0 means none.
+        cycle: Steps over which the step falls along a cosine. Keep a draw where `cycle_ended`.
+
+    >>> model = torch.nn.Linear(2, 1)
+    >>> sampler = SGMCMC(model.parameters(), rows=100, lr=0.01, cycle=2)
+    >>> for step in range(2):
+    ...     sampler.zero_grad()
+    ...     (model(torch.randn(10, 2)).square().mean() / 2).backward()
+    ...     _ = sampler.step()
+    >>> sampler.cycle_ended
+    True
+    """
+
+    def __init__(
+        self,
+        params: Any,
+        *,
+        rows: int,
+        lr: float = 0.01,
+        momentum: float = 0.9,
+        temperature: float = 1.0,
+        prior_precision: float = 1.0,
+        cycle: int | None = None,
+    ) -> None:
+        settings = {"lr": lr, "temperature": temperature, "prior_precision": prior_precision}
+        counts = {
+            "rows": whole_number("rows", rows, at_least=1),
+            "cycle": None if cycle is None else whole_number("cycle", cycle, at_least=1),
+            "steps": 0,
+        }
+        super().__init__(params, {**settings, "momentum": momentum, **counts})
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        for name in ("lr", "temperature", "prior_precision", "momentum"):
+            given = param_group.get(name, self.defaults[name])
+            if real_number(name, given, below=1 if name == "momentum" else math.inf) < 0:
+                raise InputError(f"{name} is {given!r}. It cannot be negative.")
+        super().add_param_group(param_group)
+
+    @property
+    def cycle_ended(self) -> bool:
+        group = self.param_groups[0]
+        return group["steps"] > 0 and group["steps"] % (group["cycle"] or 1) == 0
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        moves = [(group, p, self._gradient(group, p)) for group, p in self._moving()]
+        readings = [-torch.dot(p.flatten(), gradient.flatten()) for _, p, gradient in moves]
+        if (
+            readings
+            and not torch.stack([reading.float().cpu() for reading in readings]).sum().isfinite()
+        ):
+            raise FitError("a gradient is NaN or infinite, so no step was taken. Lower lr.")
+        for (group, parameter, gradient), reading in zip(moves, readings, strict=True):
+            state = self.state[parameter]
+            if "momentum" not in state:
+                state["momentum"] = torch.zeros_like(parameter)
+            state["virial"] = reading
+            reach = parameter.new_tensor(
+                math.sqrt(group["lr"] / group["rows"]) * state.get("scale", 1)
+            )
+            stride = Stride.at(group["steps"], group["cycle"], group["momentum"])
+            noise = torch.randn_like(parameter)
+            langevin.advance(
+                parameter, state["momentum"], gradient, noise, reach, stride, group["temperature"]
+            )
+        for group in self.param_groups:
+            group["steps"] += 1
+        return loss
+
+    def precondition(self, closure: Callable[[], Any], batches: int = 32) -> None:
+        """Give each tensor a mass, by the size of its gradients (Wenzel et al. 2020).
+
+        Args:
+            closure: Calls `backward` on the loss of a fresh batch.
+        """
+        squares: dict[Tensor, float] = {}
+        for _ in range(whole_number("batches", batches, at_least=1)):
+            self.zero_grad()
+            with torch.enable_grad():
+                closure()
+            for group, parameter in self._moving():
+                square = (self._gradient(group, parameter) / group["rows"]).square().mean().item()
+                squares[parameter] = squares.get(parameter, 0) + square / batches
+        self.zero_grad()
+        if not squares or not math.isfinite(sum(squares.values())):
+            raise InputError("the closure must call backward, and give finite gradients.")
+        scales = langevin.layer_scales(torch.tensor(list(squares.values()), dtype=torch.float64))
+        for parameter, scale in zip(squares, scales.tolist(), strict=True):
+            self.state[parameter]["scale"] = scale
+
+    def temperatures(self) -> dict[str | int, Temperatures]:
+        """By name if the optimiser was given `named_parameters()`, and else by position."""
+        found: dict[str | int, Temperatures] = {}
+        each = [(group, i, p) for group in self.param_groups for i, p in enumerate(group["params"])]
+        for position, (group, index, parameter) in enumerate(each):
+            if "momentum" in (state := self.state.get(parameter, {})):
+                kinetic = state["momentum"].square().mean().item() if group["momentum"] else None
+                name = group["param_names"][index] if "param_names" in group else position
+                found[name] = Temperatures(kinetic, state["virial"].item() / parameter.numel())
+        return found
+
+    def _moving(self) -> Iterator[tuple[dict[str, Any], Tensor]]:
+        for group in self.param_groups:
+            yield from ((group, p) for p in group["params"] if p.grad is not None and p.numel())
+
+    @staticmethod
+    def _gradient(group: dict[str, Any], parameter: Tensor) -> Tensor:
+        """Of the log posterior."""
+        assert parameter.grad is not None
+        pull = parameter.detach() * -group["prior_precision"]
+        return pull.add_(parameter.grad, alpha=-group["rows"])
