@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 KERNEL := $(wildcard src/dubito/network/kernel/*.[ch])
-# The folder with uci/; docs/benchmarks.md says where its files come from.
+# The folder with uci/ and mnist/; docs/benchmarks.md says where its files come from.
 DATA ?= data
 
 .PHONY: install demo test lint bench clean
@@ -35,15 +35,26 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-.venv-peers/pinned: benchmarks/peers.txt
-	$(PYTHON) -m venv .venv-peers
-	.venv-peers/bin/pip install --quiet --requirement benchmarks/peers.txt
+.venv-jax/pinned: benchmarks/peers.txt
+	$(PYTHON) -m venv .venv-jax
+	.venv-jax/bin/pip install --quiet --requirement benchmarks/peers.txt
 	touch $@
 
-bench: install .venv-peers/pinned
-	$(BIN)/python benchmarks/speed.py $(DATA) --peer-python .venv-peers/bin/python
+.venv-torch/pinned: requirements.txt benchmarks/torch_peers.txt
+	$(PYTHON) -m venv .venv-torch
+	.venv-torch/bin/pip install --quiet --requirement requirements.txt
+	.venv-torch/bin/pip install --quiet --no-deps --requirement benchmarks/torch_peers.txt
+	touch $@
+
+bench: export PYTHONPATH := src
+bench: install .venv-jax/pinned .venv-torch/pinned
+	$(BIN)/python benchmarks/speed.py $(DATA) --peer-python .venv-jax/bin/python
 	$(BIN)/python benchmarks/command.py $(DATA)
 	$(BIN)/python benchmarks/uci.py $(DATA)
+	$(BIN)/python benchmarks/zoo_quality.py
+	$(BIN)/python benchmarks/laplace_speed.py $(DATA) --peer-python .venv-torch/bin/python
+	$(BIN)/python benchmarks/nuts.py $(DATA) --jax-python .venv-jax/bin/python --torch-python .venv-torch/bin/python
+	.venv-torch/bin/python benchmarks/sghmc.py $(DATA)
 
 clean:
-	rm -rf .venv .venv-peers build src/*.egg-info src/dubito/network/kernel/*.so
+	rm -rf .venv .venv-jax .venv-torch build src/*.egg-info src/dubito/network/kernel/*.so

@@ -53,7 +53,7 @@ def peer(python, **given):
             def ask(*request):
                 print(json.dumps(request), file=process.stdin, flush=True)
                 if not (answer := process.stdout.readline()):
-                    raise SystemExit("The peer stopped. Does its Python have laplace_peers.txt?")
+                    raise SystemExit("The peer stopped. Does its Python have torch_peers.txt?")
                 return json.loads(answer)
 
             yield ask
@@ -152,7 +152,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder that holds mnist/")
     parser.add_argument(
-        "--peer-python", required=True, help="a Python with laplace_peers.txt installed"
+        "--peer-python", required=True, help="a Python with torch_peers.txt installed"
     )
     parser.add_argument("--threads", type=int, default=1, help="for both sides (default: 1)")
     options = parser.parse_args()

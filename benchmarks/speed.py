@@ -41,6 +41,11 @@ def concrete(folder):
     return table[:, :-1], table[:, -1]
 
 
+def network():
+    layers = [part for a, b in itertools.pairwise(WIDTHS) for part in (nn.Linear(a, b), nn.SiLU())]
+    return nn.Sequential(*layers[:-1])
+
+
 def timed(work):
     started = time.perf_counter()
     work()
@@ -120,8 +125,7 @@ def main():
     torch.set_num_threads(1)
     torch.manual_seed(0)
     x, y = concrete(options.data)
-    layers = [part for pair in itertools.pairwise(WIDTHS) for part in (nn.Linear(*pair), nn.SiLU())]
-    model, members = nn.Sequential(*layers[:-1]), db.Ensemble(db.MAP(epochs=300), members=CHAINS)
+    model, members = network(), db.Ensemble(db.MAP(epochs=300), members=CHAINS)
     starts = db.fit(model, (x, y), likelihood="heteroscedastic", method=members).draws.weights
     problem = Problem.pose(model, (x, y), "heteroscedastic")
     target = Target(problem, FlatPrior.over(problem.network.layout, db.priors.Normal()))

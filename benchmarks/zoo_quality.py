@@ -38,7 +38,9 @@ def cell(case, name):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--methods", nargs="+", default=["Laplace", "SWAG", "MCDropout"])
+    parser.add_argument(
+        "--methods", nargs="+", default=["Laplace", "SWAG", "MCDropout", "VI", "SGMCMC"]
+    )
     parser.add_argument("--models", nargs="+", default=list(CASES), choices=CASES)
     options = parser.parse_args()
     torch.set_num_threads(1)

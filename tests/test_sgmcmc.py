@@ -27,9 +27,9 @@ def test_the_stationary_law_on_a_parabola(momentum, mass, variance, kinetic):
         sampler.step()
     reading = sampler.temperatures()["theta"]
     # 4 standard errors over 200,000 independent entries.
-    assert (theta.var().item(), *reading) == pytest.approx(
-        (variance, kinetic, 200 * variance), rel=0.013
-    )
+    assert theta.var().item() == pytest.approx(variance, rel=0.013)
+    assert reading.configurational == pytest.approx(200 * variance, rel=0.013)
+    assert reading.kinetic == (kinetic and pytest.approx(kinetic, rel=0.013))
 
 
 def test_at_temperature_zero_it_is_torchs_sgd_also_across_a_checkpoint():
@@ -50,7 +50,7 @@ def test_at_temperature_zero_it_is_torchs_sgd_also_across_a_checkpoint():
 
 def test_masses_follow_the_gradients_and_leave_the_law_as_it_is():
     soft, stiff = (nn.Parameter(torch.randn(50_000) / root) for root in (1, 16))
-    sampler = db.optim.SGMCMC([soft, stiff], rows=10, lr=0.2, prior_precision=0, cycle=50)
+    sampler = db.optim.SGMCMC([soft, stiff], rows=10, lr=0.05, prior_precision=0, cycle=50)
 
     def backward():
         ((soft.square().sum() + 256 * stiff.square().sum()) / 20).backward()

@@ -18,13 +18,18 @@ TINY = 50
 _PROBES, _POWER_STEPS = 8, 8
 #: At the top of a cycle: h² times the largest curvature, and the share of the temperature that
 #: minibatch noise may add. A constant step gets a third of each, since it never cools down.
-_STIFFNESS, _HEAT = 0.5, 0.2
+_STIFFNESS, _HEAT = 0.3, 0.2
 #: A tensor runs hot from this ratio on, beyond four standard errors.
 _HOT = 1.5
 
 
 class LangevinChains:
-    """`step_size` is h = √(learning rate/rows), and the masses are those of Wenzel et al."""
+    """`step_size` is h = √(learning rate/rows), and the masses are those of Wenzel et al.
+
+    Attributes:
+        configurational: (θ - centre)·∇U/n for each chain and tensor, over the last quarter of the
+            latest advance. Its mean is the temperature for any centre, and a near one is quiet.
+    """
 
     def __init__(
         self,
@@ -41,13 +46,18 @@ class LangevinChains:
         self._beta, self._temperature, self._cycle = momentum, temperature, cycle
         self.position, self.momentum = position.clone(), torch.zeros_like(position)
         self.scale, self.step_size = torch.ones_like(position), position.new_ones(len(position), 1)
+        self.centre, self.caution = position.clone(), torch.ones_like(self.step_size)
+        self.configurational = torch.zeros(())
         self._squares: list[Tensor] = []
 
     def advance(self, steps: int, show: Callable[[int], None], *, watch: bool = False) -> None:
         """From the top of a cycle. If watched, the gradients go into the next `precondition`."""
         reach = self.step_size * self.scale
+        virial, read = torch.zeros_like(self.position), math.ceil(steps / 4)
         for step in range(steps):
             gradient = self._gradients(self.position)
+            if step >= steps - read:
+                virial.addcmul_(self.centre - self.position, gradient)
             if watch and step % 8 == 0:
                 self._squares.append(self._squared(gradient))
             stride, noise = Stride.at(step, self._cycle, self._beta), self._noise(gradient)
@@ -55,6 +65,15 @@ class LangevinChains:
                 self.position, self.momentum, gradient, noise, reach, stride, self._temperature
             )
             show(1)
+        self.configurational = self._tensors.means(virial) / read
+
+    def slow_down_if_hot(self) -> None:
+        """For good: such a chain has come to a stiffer place than any where it was tuned."""
+        heat = (
+            self.momentum.square().mean(1, keepdim=True) * (1 + self._beta) / 2 / self._temperature
+        )
+        factor = torch.where(heat > 2 + 10 * math.sqrt(2 / self.position.shape[1]), 0.5, 1.0)
+        self.step_size, self.caution = factor * self.step_size, factor * self.caution
 
     def precondition(self) -> None:
         if not self._squares and not self._gradients.exact:
@@ -72,21 +91,18 @@ class LangevinChains:
         """The longest that is accurate on the stiffest direction, and that noise does not heat."""
         share = 1 if self._cycle else 1 / 3
         curvature, stiffest = self._largest_curvature()
-        square = _STIFFNESS * (1 + self._beta) / 2 / curvature
+        of_prior = self.scale.square() * self._gradients.target.prior_precision
+        square = (
+            _STIFFNESS * (1 + self._beta) / 2 / curvature.maximum(of_prior.amax(1, keepdim=True))
+        )
         if not self._gradients.exact:
             allowed = 2 * (1 - self._beta) * _HEAT * max(self._temperature, 0.01)
             square = square.minimum(allowed / self._noise_variance(stiffest))
-        self.step_size = (share * square).sqrt()
+        self.step_size = self.caution * (share * square).sqrt()
 
     def kinetic(self) -> Tensor:
         """`(chains, tensors)`."""
         return self._tensors.means(self.momentum.square())
-
-    def configurational(self, centre: Tensor) -> Tensor:
-        """(θ - centre)·∇U/n, whose mean is the temperature for any centre. A near one is quiet."""
-        count = min(4, self._gradients.per_epoch)
-        gradient = sum(self._gradients(self.position) for _ in range(count)) / count
-        return self._tensors.means((centre - self.position) * gradient)
 
     def _squared(self, gradient: Tensor) -> Tensor:
         if gradient.shape[1] <= TINY:

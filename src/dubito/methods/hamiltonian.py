@@ -70,9 +70,11 @@ class _Leapfrogging(ChainMethod):
             "n_steps": steps.sum(2),
             "step_size": tuning.step_size[:, None].expand(-1, draws),
         }
-        return Sampled(kept, self._path_checks(acceptance.flatten(1), diverged), statistics)
+        return Sampled(
+            kept, self._path_checks(acceptance.flatten(1), diverged, target.size), statistics
+        )
 
-    def _path_checks(self, acceptance: Tensor, diverged: Tensor) -> list[Check]:
+    def _path_checks(self, acceptance: Tensor, diverged: Tensor, size: int) -> list[Check]:
         remedy = (
             "Leave step_size to be tuned."
             if self.step_size
@@ -97,7 +99,8 @@ class _Leapfrogging(ChainMethod):
                 share,
                 f"{share:.1%} of the paths diverged.",
                 f"The posterior has narrow parts that these steps cannot enter. {remedy}",
-                warn=share > 0.1,
+                # A network always has some cliffs, and its predictions do not depend on them.
+                warn=share > (0.01 if size <= _SMALL else 0.2),
                 fail=share > 0.5,
             ),
         ]

@@ -6,6 +6,7 @@ from dubito.base.run import Run
 from dubito.inference import fit_checks
 from dubito.inference.draws import Draws
 from dubito.inference.flat_prior import DEFAULT_PRIOR
+from dubito.inference.langevin import TINY
 from dubito.inference.posterior import NetworkPosterior
 from dubito.inference.problem import Problem
 from dubito.inference.target import Target
@@ -51,9 +52,13 @@ class MAP(Method):
         )
 
 
-def trained_start(problem: Problem, index: int, run: Run, *, redraw: bool = True) -> Draws:
-    """A starting point as it is, if it has plainly been trained, and else after `MAP`."""
-    problem = replace(problem, starts=problem.starting_point(index, run, redraw=redraw))
-    if [check.verdict for check in fit_checks.looks_trained(problem)] == ["ok"]:
+def trained_start(problem: Problem, index: int, run: Run) -> Draws:
+    """A starting point as it is, if it has plainly been trained, and else after `MAP`.
+
+    A tiny model is always trained, since that is cheap and it may beat a constant by luck.
+    """
+    problem = replace(problem, starts=problem.starting_point(index, run, redraw=True))
+    verdicts = [check.verdict for check in fit_checks.looks_trained(problem)]
+    if verdicts == ["ok"] and problem.network.layout.size > TINY:
         return problem.starts
     return MAP()._fit(problem, run.child("training", index)).draws

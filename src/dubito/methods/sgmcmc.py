@@ -52,7 +52,7 @@ class SGMCMC(Method):
 
     Args:
         chains: None means 1; 4 for a tiny model; or one for each model in a list.
-        draws: Kept from each chain. None means 40, or 200 for a tiny model.
+        draws: Kept from each chain. None means 40, or up to 200 for a tiny model.
         thin: Steps from one draw to the next. None means an epoch, but from 100 to 500 steps.
         warmup: Steps spent on tuning, and not kept. None means a quarter of the others.
         epochs: Passes over the data in all, which then set `thin`.
@@ -91,14 +91,15 @@ class SGMCMC(Method):
         inputs = problem.sample[0].inputs
         tiny = weights.shape[1] <= TINY and problem.network.torch_engine(inputs) == "vmap"
         count = problem.count("chains", self.chains, default=4 if tiny else 1)
-        draws = self.draws or (200 if tiny else 40)
+        draws = self.draws or (40 if not tiny else 200 if problem.network.mlp(inputs) else 80)
         require_memory(
             count * (2 * draws + 12) * weights.shape[1] * weights.element_size(),
             weights.device,
             f"{count * draws} draws of {weights.shape[1]:,} weights",
             "Lower chains or draws, or freeze layers.",
         )
-        starts = [trained_start(problem, i, run, redraw=self.redraw) for i in range(count)]
+        distinct = count if self.redraw else len(problem.starts)
+        starts = [trained_start(problem, i, run) for i in range(distinct)] * (count // distinct)
         problem = replace(problem, starts=Draws.join(starts))
         prior = problem.prior or learned_prior.around_mode(
             problem.network.layout, starts[0].weights
@@ -159,6 +160,7 @@ class SGMCMC(Method):
             temperature=self.temperature,
             cycle=plan.thin if self.cyclical else None,
         )
+        chains.caution *= caution
         kept, kinetic, configurational = (
             position.new_empty(len(position), plan.draws, position.shape[1]),
             [],
@@ -168,25 +170,26 @@ class SGMCMC(Method):
         with run.stage("Sampling", (plan.warmup + plan.draws) * plan.thin) as show:
             for index in range(plan.warmup + plan.draws):
                 if index in tunings:
-                    self._tune(chains, caution, problem.rows)
-                    centre = chains.position.clone()
+                    self._tune(chains, problem.rows)
                 chains.advance(plan.thin, show, watch=self.precondition and index < plan.warmup)
                 if not chains.position.square().sum().isfinite():
                     return None
                 if index >= plan.warmup:
                     kept[:, index - plan.warmup] = chains.position
                     kinetic.append(chains.kinetic())
-                    configurational.append(chains.configurational(centre))
+                    configurational.append(chains.configurational)
+                if self.learning_rate is None and 2 * index >= plan.warmup:
+                    chains.slow_down_if_hot()
         rate = problem.rows * chains.step_size.square().median().item()
         readings = torch.stack(kinetic, 1), torch.stack(configurational, 1)
         return _Run(kept, *readings, rate) if all(r.isfinite().all() for r in readings) else None
 
-    def _tune(self, chains: LangevinChains, caution: float, rows: int) -> None:
+    def _tune(self, chains: LangevinChains, rows: int) -> None:
+        chains.centre = chains.position.clone()
         if self.precondition:
             chains.precondition()
         if self.learning_rate is None:
             chains.find_step_size()
-            chains.step_size *= caution
         else:
             chains.step_size.fill_(math.sqrt(self.learning_rate / rows))
 

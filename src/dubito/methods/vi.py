@@ -23,7 +23,7 @@ from dubito.samplers import families
 _MAX_TRIES = 6
 #: The share of the model's gain over a constant that is enough to keep.
 _ENOUGH = 0.95
-_FLOW_LAYERS, _FLOW_WIDTH = 4, 64
+_FLOW_WIDTH = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,13 +127,13 @@ class VI(Method):
     def _family(self, target: Target) -> families.Family:
         frame, width = variational.starting_frame(target)
         if self.family == "flow":
-            return families.Flow(frame, width, _FLOW_LAYERS, _FLOW_WIDTH)
+            return families.Flow(frame, width, 4 if target.size <= 50 else 2, _FLOW_WIDTH)
         return (families.Full if self.family == "full" else families.Diagonal)(frame, width)
 
     def _require_room(self, problem: Problem, size: int, draws: int) -> None:
         if self.family == "flow" and size < 2:
             raise InputError('a flow needs at least two parameters. Use family="full".')
-        each = {"diag": 0, "full": size, "flow": 2 * _FLOW_LAYERS * _FLOW_WIDTH}[self.family]
+        each = {"diag": 0, "full": size, "flow": 4 * _FLOW_WIDTH}[self.family]
         require_memory(
             size * (10 * (2 + each) + 3 * draws) * problem.starts.weights.element_size(),
             problem.network.placement.device,

@@ -153,17 +153,15 @@ def _refit_by_fold(rows: _Rows, run: Run) -> tuple[Posterior, list[HeldOut]]:
 
 def _network_on(rows: _Rows, usable: Tensor, run: Run) -> Posterior:
     """An eighth of the rows say where training stops, and tune what else is left open."""
-    recipe, method = rows.recipe, rows.recipe.method
-    if isinstance(method, SMC):
-        return method._fit(rows.problem(run, 1, usable), run)
-    stop = torch.arange(len(usable)) % 8 == 0
+    recipe, stop = rows.recipe, torch.arange(len(usable)) % 8 == 0
     problem = rows.problem(run, 1, usable[~stop], usable[stop])
+    method = recipe.method(problem)
     if not isinstance(method, MAP | Ensemble):
         start = recipe.training._fit(problem, run.child("training")).draws
-        problem = rows.problem(run, 1, usable) if isinstance(method, SGMCMC) else problem
-        problem = replace(
-            problem, starts=start, prior=None if recipe.tunes_its_prior else problem.prior
-        )
+        # Samplers have nothing to tune on them.
+        problem = rows.problem(run, 1, usable) if isinstance(method, SGMCMC | SMC) else problem
+        prior = None if recipe.tunes_its_prior else problem.prior
+        problem = replace(problem, starts=start, prior=prior)
     return method._fit(problem, run)
 
 

@@ -7,6 +7,9 @@ from typing import Any
 
 from dubito import methods
 from dubito.errors import InputError
+from dubito.inference.gradients import takes_all_rows
+from dubito.inference.problem import Problem
+from dubito.inference.training import default_steps
 from dubito.methods import Method
 from dubito.methods.chains import ChainMethod
 from dubito.priors import Normal
@@ -23,7 +26,22 @@ _LEARNING_RATE = 0.01
 _STEP_COSTS = {"mclmc": 1, "nuts": 64, "hmc": 64, "slice": 8}
 #: These choose a prior of their own.
 _SELF_TUNING = ("laplace", "vi", "vi-full", "vi-flow")
-_EXACT = {
+_EXACT = ("linear", "logistic", "gp")
+_TITLES = {
+    "nuts": "NUTS",
+    "hmc": "HMC",
+    "slice": "elliptical slice sampling",
+    "smc": "sequential Monte Carlo",
+    "sgmcmc": "SGHMC",
+    "vi": "mean-field VI",
+    "vi-full": "VI with full covariance",
+    "vi-flow": "VI with a flow",
+    "laplace": "KFAC Laplace",
+    "swag": "SWAG",
+    "swa": "SWA",
+    "dropout": "concrete dropout",
+    "ensemble": "an ensemble of 5, stopped early",
+    "map": "MAP, stopped early",
     "linear": "Bayesian linear regression",
     "logistic": "Bayesian logistic regression",
     "gp": "a Gaussian process with a length scale for each input",
@@ -97,35 +115,33 @@ class Recipe:
     def tunes_its_prior(self) -> bool:
         return self.name in _SELF_TUNING
 
-    @property
-    def method(self) -> Method:
+    def method(self, problem: Problem) -> Method:
         """For those that are scored by cross-validation."""
         share = _EFFORTS[self.effort][0]
+        # VI takes all rows at once where it can, and dropout never does.
+        of_dropout, of_vi = (
+            math.ceil(share * default_steps(batches) / batches)
+            for batches in (problem.batches, 1 if takes_all_rows(problem) else problem.batches)
+        )
         return {
             "map": self.training,
             "ensemble": methods.Ensemble(self.training),
             "laplace": methods.Laplace(),
             "swa": methods.SWA(),
             "swag": methods.SWAG(),
-            "dropout": methods.MCDropout(kind="concrete", add=0.02),
+            "dropout": methods.MCDropout(kind="concrete", add=0.02, epochs=of_dropout),
             "sgmcmc": methods.SGMCMC(chains=4, draws=DRAWS // 8, thin=round(200 * share)),
-            "smc": methods.SMC(
-                draws=round(64 * math.sqrt(share)), moves=round(4 * math.sqrt(share))
-            ),
-            "vi": methods.VI(),
-            "vi-full": methods.VI(family="full"),
-            "vi-flow": methods.VI(family="flow"),
+            "smc": methods.SMC(draws=round(64 * share**0.5), moves=round(4 * share**0.5)),
+            "vi": methods.VI(epochs=of_vi),
+            "vi-full": methods.VI(family="full", epochs=of_vi),
+            "vi-flow": methods.VI(family="flow", epochs=of_vi),
         }[self.name]
 
     @property
     def summary(self) -> str:
-        if self.name in _EXACT:
-            return _EXACT[self.name]
         if self.name == "mclmc":
             return f"MCLMC, {self.chains} chains of about {round(self.steps, -2):,} steps"
-        if self.is_chained:
-            return f"{type(self.on_folds).__name__}, {self.chains} chains"
-        return type(self.method).__name__
+        return _TITLES[self.name]
 
     def _part(self, *, warmup: float, sampling: float, epochs: int) -> ChainMethod:
         draws, cost = DRAWS // self.chains, _STEP_COSTS[self.name]
