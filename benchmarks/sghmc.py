@@ -21,7 +21,7 @@ from torch.nn.functional import cross_entropy
 
 import dubito as db
 
-ROUNDS, EPOCHS, RATE, ROWS = 7, 8, 1e-3, digits.TRAINING_ROWS
+ROUNDS, EPOCHS, RATE, ROWS = 5, 16, 1e-3, digits.TRAINING_ROWS
 
 
 def with_optimiser(model, loader, make):
@@ -80,7 +80,7 @@ def costs(model, loader):
         for name, epoch in loops.items():
             seconds[name].append(timed(lambda epoch=epoch: [epoch() for _ in range(EPOCHS)]))
         short, long = (
-            timed(lambda n=n: fit(model, loader, n, len(loader))) for n in (8, 8 + EPOCHS)
+            timed(lambda n=n: fit(model, loader, n, len(loader))) for n in (EPOCHS, 2 * EPOCHS)
         )
         seconds["`db.SGMCMC`"].append(long - short)
     return {name: np.median(values) / EPOCHS for name, values in seconds.items()}

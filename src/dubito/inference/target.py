@@ -58,8 +58,9 @@ class Target:
         """Without packing the data again."""
         other = copy.copy(self)
         other.prior = prior + self._noise_prior
-        for cached in ("compiled", "is_plain", "prior_precision", "_prior_mean", "_prior_constant"):
-            vars(other).pop(cached, None)
+        for name, member in vars(Target).items():
+            if isinstance(member, cached_property) and name != "_fused_likelihood":
+                vars(other).pop(name, None)
         return other
 
     def without_kernel(self) -> "Target":
@@ -105,7 +106,8 @@ class Target:
         return self.prior.free(torch.cat([coordinates, draws.log_noise], dim=1))
 
     def draws(self, position: Tensor, buffers: Mapping[str, Tensor]) -> Draws:
-        return Draws(*self._unpack(self.prior.constrain(position)[0]), buffers)
+        values = position if self.prior.is_normal else self.prior.constrain(position)[0]
+        return Draws(*self._unpack(values), buffers)
 
     def __call__(self, position: Tensor) -> tuple[Tensor, Tensor]:
         """The log density on all rows, in float64, and its gradient."""
@@ -159,7 +161,8 @@ class Target:
         """The gradient at a position, from the likelihood's at its point; that is used up."""
         if self.is_plain:
             slope = torch.zeros_like(position) if slope is None else slope
-            return slope.addcmul_(self.prior_precision, position - self._prior_mean, value=-1)
+            offset = position if self._is_centred else position - self._prior_mean
+            return slope.addcmul_(self.prior_precision, offset, value=-1)
         with torch.enable_grad():
             position = position.detach().requires_grad_()
             values, log_prior = self._values_and_log_prior(position)
@@ -179,6 +182,10 @@ class Target:
     @cached_property
     def _prior_mean(self) -> Tensor:
         return self.prior.of_normals("mean", otherwise=0).to(self.problem.starts.weights)
+
+    @cached_property
+    def _is_centred(self) -> bool:
+        return not self._prior_mean.any()
 
     @cached_property
     def _prior_constant(self) -> Tensor:
