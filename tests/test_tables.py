@@ -194,3 +194,8 @@ def test_new_rows_are_matched_by_name_and_marked_when_unfamiliar(table_of):
 def test_numbers_are_read_exactly(values, form):
     table = read_table({"x": ["" if value is None else form.format(value) for value in values]})
     np.testing.assert_array_equal(cells.numbers(table, "x"), np.array(values, dtype=float))
+
+
+def test_spellings_of_a_label_share_one_key():
+    spellings = pl.Series(["Yes", " yes. ", "ＹＥＳ", "U.S.", "1.0", "."])
+    assert cells.labels(spellings).to_list() == ["yes", "yes", "yes", "u.s.", "1", "."]

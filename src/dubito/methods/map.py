@@ -59,6 +59,9 @@ def trained_start(problem: Problem, index: int, run: Run) -> Draws:
     """
     problem = replace(problem, starts=problem.starting_point(index, run, redraw=True))
     verdicts = [check.verdict for check in fit_checks.looks_trained(problem)]
-    if verdicts == ["ok"] and problem.network.layout.size > TINY:
-        return problem.starts
+    if problem.network.layout.size > TINY:
+        if verdicts == ["ok"]:
+            return problem.starts
+        # Whatever the prior: a network's true mode can be a spike that steps never leave.
+        problem = problem.with_own_validation(run.child("training", index))
     return MAP()._fit(problem, run.child("training", index)).draws

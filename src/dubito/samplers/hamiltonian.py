@@ -53,16 +53,20 @@ def energy(state: State, momentum: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Hamiltonian(Kernel[State, Info]):
-    """Each path has from 1 to `steps` steps, since a fixed length can return to its start."""
-
+class Leapfrogging(Kernel[State, Info]):
     log_density: LogDensity
     step_size: Tensor
     scale: Tensor
-    steps: Tensor
 
     def init(self, position: Tensor, noise: Noise) -> State:
         return State(position, *self.log_density(position))
+
+
+@dataclass(frozen=True)
+class Hamiltonian(Leapfrogging):
+    """Each path has from 1 to `steps` steps, since a fixed length can return to its start."""
+
+    steps: Tensor
 
     def step(self, state: State, noise: Noise) -> tuple[State, Info]:
         momentum, (length, verdict) = noise(state.position), uniform(noise, state.position, 2).T

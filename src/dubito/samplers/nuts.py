@@ -10,8 +10,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dubito.samplers.hamiltonian import MAX_ENERGY_RISE, Info, State, energy, leapfrog, select
-from dubito.samplers.kernel import Kernel, LogDensity, Noise, uniform
+from dubito.samplers.hamiltonian import (
+    MAX_ENERGY_RISE,
+    Info,
+    Leapfrogging,
+    State,
+    energy,
+    leapfrog,
+    select,
+)
+from dubito.samplers.kernel import Noise, uniform
 
 
 class _End(NamedTuple):
@@ -36,14 +44,8 @@ class _Half(NamedTuple):
 
 
 @dataclass(frozen=True)
-class NoUTurn(Kernel[State, Info]):
-    log_density: LogDensity
-    step_size: Tensor
-    scale: Tensor
+class NoUTurn(Leapfrogging):
     max_depth: int
-
-    def init(self, position: Tensor, noise: Noise) -> State:
-        return State(position, *self.log_density(position))
 
     def step(self, state: State, noise: Noise) -> tuple[State, Info]:
         # As many for every chain, so that none depends on how long the others go on.

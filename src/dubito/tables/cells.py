@@ -48,12 +48,13 @@ def numbers(table: Table, name: str) -> NDArray[np.float64]:
 
 
 def labels(cells: pl.Series, *, numeric: bool = False) -> pl.Series:
-    """One key for all spellings of a label, so "Yes" is " yes" and 1.0 is 1; "" if missing.
+    """One key for all spellings of a label, so "Yes." is " yes" and 1.0 is 1; "" if missing.
 
     Args:
         numeric: The labels are numbers, so a dash or "none" is a missing one.
     """
-    text = _folded(cells).str.normalize("NFC").str.replace(r"^(-?\d+)\.0*$", "${1}")
+    text = _folded(cells.str.normalize("NFKC")).str.replace(r"^(-?\d+)\.0*$", "${1}")
+    text = text.str.replace(r"(\p{L}{2})\.$", "${1}")
     text = text.str.replace(r"^'([=+@-])", "${1}")  # As we write what looks like a formula.
     return text.set(text.is_in(_MISSING_NUMBER if numeric else _MISSING), "")
 
