@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import warnings
 
 import pytest
 import torch
@@ -91,6 +92,46 @@ def test_defaults_match_it_with_correlated_inputs_on_different_scales(name):
     covariance = (4 * x.double().T @ x.double() + 3 * torch.eye(5)).inverse()
     mean, (method, effective) = covariance @ (4 * x.T @ y).double(), EXACT[name]
     assert_moments(fit_linear(method, x, y, mean), mean, covariance, min(500, effective))
+
+
+@pytest.mark.parametrize("method", [db.SGMCMC(draws=400), db.VI(family="full", draws=2000)])
+@pytest.mark.parametrize("rows", [50, 1000])
+def test_stochastic_methods_match_it_with_a_hundred_collinear_inputs(method, rows):
+    x = 0.05 * torch.randn(rows, 100) + torch.randn(rows, 1)
+    y = x @ torch.randn(100) / 3**0.5 + 0.5 * torch.randn(rows)
+    exact = db.exact.linear_regression(x, y, prior_precision=3, noise_sd=0.5, intercept=False)
+    weights = fit_linear(method, x, y, None).draws.weights
+    errors = (weights.mean(0) - exact.mean) / exact.covariance.diag().sqrt()
+    assert errors.square().mean() < 0.03
+    assert (weights.var(0) / exact.covariance.diag()).mean().item() == pytest.approx(1, abs=0.12)
+
+
+def test_a_linear_model_that_mixes_only_where_it_has_data_draws_a_warning():
+    x = torch.randn(50, 100)
+    options = LINE | {"likelihood": db.likelihoods.Gaussian(noise_sd=0.02)}
+    with pytest.warns(db.TrustWarning, match="Run longer"):
+        db.fit(nn.Linear(100, 1), (x, x[:, 0]), method=db.SGMCMC(precondition=False), **options)
+
+
+@pytest.fixture(scope="module")
+def overfitted():
+    torch.manual_seed(0)
+    model, (x, y) = mlp(3, 100, 1, activation=nn.ReLU), wave(50, 0.4)
+    optimiser = torch.optim.Adam(model.parameters(), 0.01)
+    for _ in range(1500):
+        optimiser.zero_grad()
+        (model(x)[:, 0] - y).square().mean().backward()
+        optimiser.step()
+    return model, (x, y), wave(500, 0.4)
+
+
+@pytest.mark.parametrize("method", [db.Laplace(), db.SWAG(), db.SGMCMC(), db.VI()])
+def test_from_an_overfitted_start_it_is_calibrated_or_it_warns(method, overfitted):
+    model, train, test = overfitted
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        posterior = db.fit(model, train, likelihood="gaussian", method=method)
+    warned = any("by heart" in str(warning.message) for warning in caught)
+    assert warned or db.evaluate(posterior, test)["coverage"] > 0.8
 
 
 @pytest.mark.parametrize(
@@ -186,6 +227,7 @@ def test_inference_in_a_tempered_subspace(method):
 def trained():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Tanh(), nn.Dropout(0.1), mlp(4, 1))
+    model.device_marker = nn.Parameter(torch.zeros(0))
     data, method = wave(48), db.MAP(epochs=100, learning_rate=0.03)
     model.load_state_dict(db.fit(model, data, likelihood="gaussian", method=method).sample(1)[0])
     return model, data

@@ -2,6 +2,8 @@
 
 import math
 
+import pandas as pd
+import polars as pl
 import pytest
 import torch
 from hypothesis import given
@@ -44,6 +46,7 @@ def test_both_regressions_tune_to_the_same_highest_evidence():
     assert linear.bic == pytest.approx(3 * math.log(5) + 5 * (1 + math.log(2 * math.pi * 1.1 / 5)))
 
 
+@pytest.mark.filterwarnings("ignore:The (evidence|coefficients)")
 @given(st.integers(1, 12), st.integers(1, 12), st.integers(1, 3), st.booleans())
 def test_any_shape_matches_the_dense_marginal_likelihood(rows, columns, outputs, collinear):
     torch.manual_seed(rows)
@@ -61,7 +64,7 @@ def test_any_shape_matches_the_dense_marginal_likelihood(rows, columns, outputs,
 
 @pytest.mark.parametrize("fit", [exact.linear_regression, exact.gaussian_process])
 @pytest.mark.parametrize("targets", ["zero", "noiseless", "noise", "huge"])
-@pytest.mark.filterwarnings("ignore:A variance of")
+@pytest.mark.filterwarnings("ignore:(A variance of|The evidence finds)")
 def test_tuning_survives_degenerate_targets(fit, targets):
     x, noise = torch.randn(40, 2).double(), torch.randn(40).double()
     y = {
@@ -204,3 +207,30 @@ def test_jitter_is_added_only_where_needed_and_reported():
 def test_bad_input_is_named(call, message):
     with pytest.raises(db.InputError, match=message):
         call()
+
+
+@pytest.mark.parametrize("fit", [exact.linear_regression, exact.logistic_regression])
+def test_a_prior_that_would_collapse_stops_short_and_says_so(fit):
+    x = torch.randn(20, 5).repeat(2, 1)
+    y = torch.arange(40) // 20 if fit is exact.logistic_regression else torch.arange(40) // 20 - 0.5
+    with pytest.warns(db.TrustWarning, match="Give prior_precision"):
+        assert fit(x, y).covariance.diag().min() > 1e-4
+
+
+def test_a_noise_that_would_collapse_stops_short_and_says_so():
+    x = torch.randn(10, 100)
+    with pytest.warns(db.TrustWarning, match="Give noise_sd"):
+        posterior = exact.linear_regression(x, x @ x[0])
+    assert posterior.likelihood.noise_sd > 1
+    assert "bic" not in posterior.estimates
+
+
+@pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame])
+def test_columns_of_a_frame_are_found_by_name(frame):
+    x, y = wave(50)
+    table = frame(dict(zip("abc", x.T.numpy(), strict=True)))
+    posterior, shuffled = exact.linear_regression(table, y), table[["c", "a", "b"]]
+    assert_close(posterior.predict(shuffled).mean, posterior.predict(x).mean)
+    assert db.evaluate(posterior, (shuffled, y)) == pytest.approx(db.evaluate(posterior, (x, y)))
+    with pytest.raises(db.InputError, match=r"lack the columns \['b'\]"):
+        posterior.predict(table[["a", "c"]])

@@ -154,3 +154,8 @@ def test_a_rate_far_too_large_and_a_family_far_too_large_are_errors():
         fit_line(db.VI(learning_rate=1e30))
     with pytest.raises(db.InputError, match='family="diag"'):
         db.fit(mlp(3, 1000, 1000, 1), wave(5), likelihood="gaussian", method=db.VI(family="full"))
+
+
+def test_a_run_that_is_too_short_draws_a_warning():
+    with pytest.warns(db.TrustWarning, match="still widening"):
+        fit_line(db.VI(epochs=3))

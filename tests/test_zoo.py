@@ -88,9 +88,15 @@ def test_defaults_handle_the_model_without_a_warning(name, method, tmp_path):
     assert assert_handled(name, method, tmp_path)[2].epistemic.mean() > 1e-6
 
 
-@pytest.mark.parametrize("name", zoo.CASES)
-@pytest.mark.parametrize("method", [db.VI(), db.SGMCMC()], ids=lambda m: type(m).__name__)
-def test_stochastic_defaults_handle_the_model_without_a_warning(name, method, tmp_path):
+@brief
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "method",
+    [db.VI(epochs=6, kl_weight=0.01, draws=8), db.SGMCMC(chains=1, draws=8, thin=10)],
+    ids=lambda m: type(m).__name__,
+)
+def test_short_stochastic_runs_handle_the_model(name, method, tmp_path):
+    """Their defaults take minutes on all of these, so benchmarks/zoo_quality.py runs those."""
     assert assert_handled(name, method, tmp_path)[2].epistemic.mean() > 1e-6
 
 
@@ -115,7 +121,7 @@ def test_scores_of_the_model_as_it_is_match_the_zoos_own(name):
 @pytest.mark.parametrize(
     "name", ["mlp_regression", "multi_output", "heteroscedastic", "binary_logit"]
 )
-@pytest.mark.parametrize("method", [db.MAP(), db.Ensemble(), db.MCLMC()])
+@pytest.mark.parametrize("method", [db.MAP(), db.Ensemble(), db.MCLMC(), db.VI(), db.SGMCMC()])
 def test_defaults_keep_a_trained_models_quality(name, method, tmp_path):
     assert_handled(name, method, tmp_path)
 

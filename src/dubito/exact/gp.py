@@ -14,7 +14,14 @@ from dubito.base.settings import real_number, whole_number
 from dubito.checks import judge, warn_of
 from dubito.errors import FitError, InputError
 from dubito.exact.kernels import RBF, Kernel
-from dubito.exact.posterior import DRAWS, ExactPosterior, as_table, normal_noise, training_rows
+from dubito.exact.posterior import (
+    DRAWS,
+    ExactPosterior,
+    as_table,
+    column_names,
+    normal_noise,
+    training_rows,
+)
 from dubito.likelihoods import Gaussian
 from dubito.predictive import Predictive
 
@@ -34,7 +41,7 @@ class GaussianProcessPosterior(ExactPosterior):
 
     def functions(self, inputs: Any, count: int, *, seed: int = 0) -> Tensor:
         """Joint draws of the noise-free function, `(count, rows, ...)`."""
-        mean, table = self.predict(inputs).mean, as_table(inputs).to(self._inputs)
+        mean, table = self.predict(inputs).mean, as_table(self._in_order(inputs)).to(self._inputs)
         explained = self._explained(table)
         values, vectors = torch.linalg.eigh(self.prior(table, table) - explained.T @ explained)
         shape = whole_number("count", count, at_least=1), len(table), self._targets[0].numel()
@@ -113,6 +120,7 @@ def gaussian_process(
         _inputs=table,
         _targets=values,
         _columns=table.shape[1],
+        _names=column_names(inputs),
     )
     vars(posterior)["_factor"] = root, whitened, jitter
     warn_of(posterior.checks)

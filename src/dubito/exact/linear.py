@@ -9,11 +9,15 @@ from torch import Tensor
 
 from dubito.base.memory import require_memory
 from dubito.base.settings import real_number, whole_number
+from dubito.checks import warn_of
 from dubito.errors import InputError
 from dubito.exact.posterior import (
     DRAWS,
+    LEAST_DETERMINED,
     ExactPosterior,
     as_state_dict,
+    collapsed,
+    column_names,
     normal_noise,
     training_rows,
     with_intercept,
@@ -104,20 +108,26 @@ def linear_regression(
         None if noise_sd is None else real_number("noise_sd", noise_sd, above=0) ** 2,
         real_number("min_noise_sd", min_noise_sd) ** 2,
     )
+    determined = fit.determined(precision * variance)
+    checks = collapsed("prior_precision", determined) if prior_precision is None else []
+    checks += collapsed("noise_sd", values.numel() - determined) if noise_sd is None else []
+    warn_of(checks)
+    estimates = {"log_evidence": fit.log_evidence(precision, variance)}
+    if noise_sd is not None or fit.singular.count_nonzero() < len(design):
+        estimates["bic"] = fit.bic(None if noise_sd is None else variance)
     shape = design.shape[1], *values.shape[1:]
     return LinearPosterior(
         method="linear_regression",
         likelihood=Gaussian(noise_sd=math.sqrt(variance)),
         prior=Normal(precision=precision),
-        estimates={
-            "log_evidence": fit.log_evidence(precision, variance),
-            "bic": fit.bic(None if noise_sd is None else variance),
-        },
+        checks=tuple(checks),
+        estimates=estimates,
         mean=(fit.basis @ fit.coefficients(precision * variance)).view(shape),
         mle=(fit.basis @ fit.coefficients(0)).view(shape),
         _root=fit.basis / (fit.singular**2 / variance + precision).sqrt().T,
         _intercept=bool(intercept),
         _columns=table.shape[1],
+        _names=column_names(inputs),
     )
 
 
@@ -159,26 +169,29 @@ class _Spectral:
         deviance = self._count * math.log(2 * math.pi * variance) + misfit / variance
         return count * math.log(self._count) + deviance
 
+    def determined(self, ridge: float) -> float:
+        """γ: how many coefficients the data determine, as against the prior."""
+        return self._along.shape[1] * (self.singular**2 / (self.singular**2 + ridge)).sum().item()
+
     def tuned(
         self, precision: float | None, variance: float | None, least: float
     ) -> tuple[float, float]:
-        """By MacKay's updates, which begin near least squares."""
+        """By MacKay's updates, from near least squares. They stop short of either collapse."""
         typical = self.singular.square().sum().item() / self._count / self._size or 1.0
         at = precision or 1e-6 * typical, variance or max(least, 0.1 * self._size)
         for _ in range(1000):
             ridge = at[0] * at[1]
-            determined = (
-                self._along.shape[1] * (self.singular**2 / (self.singular**2 + ridge)).sum().item()
+            determined, square = (
+                self.determined(ridge),
+                self.coefficients(ridge).square().sum().item(),
             )
-            square = self.coefficients(ridge).square().sum().item()
-            noise = self.misfit(ridge) / max(self._count - determined, 1e-9)
-            before, at = (
-                at,
-                (
-                    precision or min(1e12 * typical, determined / square if square else math.inf),
-                    variance or max(noise, least, 1e-16 * self._size),
-                ),
+            left = max(self._count - determined, 1e-9)
+            best = min(
+                determined / square if square else math.inf, at[0] * determined / LEAST_DETERMINED
             )
+            noise = max(self.misfit(ridge), at[1] * LEAST_DETERMINED) / left
+            before = at
+            at = precision or best or at[0], variance or max(noise, least, 1e-16 * self._size)
             if all(abs(math.log(new / old)) < 1e-10 for new, old in zip(at, before, strict=True)):
                 break
         return at

@@ -12,8 +12,11 @@ from dubito.base.settings import real_number, whole_number
 from dubito.checks import warn_of
 from dubito.errors import InputError
 from dubito.exact.posterior import (
+    LEAST_DETERMINED,
     ExactPosterior,
     as_state_dict,
+    collapsed,
+    column_names,
     normal_noise,
     training_rows,
     with_intercept,
@@ -84,7 +87,7 @@ def logistic_regression(
     if prior_precision is not None:
         prior_precision = real_number("prior_precision", prior_precision, above=0)
     model = _Softmax.of(with_intercept(table, intercept), labels, classes)
-    precision, mode, root = model.laplace(prior_precision)
+    precision, mode, root, determined = model.laplace(prior_precision)
 
     # Wider than Laplace's, since the posterior's tails are the prior's.
     frame = Frame(mode[None], (1 + 0.5 / math.sqrt(len(mode))) * root[None])
@@ -96,18 +99,20 @@ def logistic_regression(
 
     sampler = Tempering(_standard, target, shared_noise(seed + 1, table.device), moves=4)
     found = sampler.run(normal_noise((draws, len(mode)), seed, mode), lambda _: None)
-    warn_of(checks := (diagnostics.of_particles(found),))
+    checks = collapsed("prior_precision", determined) if prior_precision is None else []
+    warn_of(checks := [*checks, diagnostics.of_particles(found)])
     shape = (-1, model.width) if model.width > 1 else (-1,)
     return LogisticPosterior(
         method="logistic_regression",
         likelihood=Categorical() if model.width > 1 else Bernoulli(),
         prior=Normal(precision=precision),
-        checks=checks,
+        checks=tuple(checks),
         estimates={"log_evidence": found.log_evidence},
         map=mode.view(shape),
         _draws=frame(found.particles).view(draws, *shape),
         _intercept=bool(intercept),
         _columns=table.shape[1],
+        _names=column_names(inputs),
     )
 
 
@@ -157,8 +162,8 @@ class _Softmax:
             gradient += (design.T @ errors.flatten(1)).view(-1, len(points)).T
         return value, gradient
 
-    def laplace(self, given: float | None) -> tuple[float, Tensor, Tensor]:
-        """The precision, the mode, and the root R of the covariance RᵀR."""
+    def laplace(self, given: float | None) -> tuple[float, Tensor, Tensor, float]:
+        """The precision, the mode, the root R of the covariance RᵀR, and MacKay's γ."""
         precision, mode = given or 1.0, self.design.new_zeros(self.design.shape[1] * self.width)
         for _ in range(200):
             values, vectors = torch.linalg.eigh(self._curvature(mode))
@@ -168,15 +173,16 @@ class _Softmax:
             step = gradient @ root.T @ root
             trials = mode + step * 0.5 ** torch.arange(12).to(step)[:, None]
             mode = trials[self.log_joint(trials, precision)[0].argmax()]
+            determined = (values / (values + precision)).sum()
             if (gain := (gradient * step).sum()) < 1e-2 and given is None:
-                determined = (values / (values + precision)).sum()
-                best = (determined / mode.square().sum()).nan_to_num(1).clamp(1e-8, 1e8).item()
+                factor = (1 / mode.square().sum()).clamp_max(precision / LEAST_DETERMINED)
+                best = (determined * factor).clamp(1e-8, 1e12).item()
                 if abs(math.log(best / precision)) > 1e-2:
                     precision = best
                     continue
             if gain < 1e-14 * (1 + value.abs()):
                 break
-        return precision, mode, root
+        return precision, mode, root, determined.item()
 
     def _normaliser(self, logits: Tensor) -> Tensor:
         if self.width == 1:

@@ -1,7 +1,7 @@
 """What the exact models share: plain tables of numbers, in float64."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
@@ -12,7 +12,7 @@ from dubito.base.batches import Inputs, Placement, as_tensor, require_finite
 from dubito.base.data import Data, input_batches
 from dubito.base.memory import as_device
 from dubito.base.settings import describe
-from dubito.checks import checks_to_json
+from dubito.checks import Check, checks_to_json, judge
 from dubito.errors import InputError
 from dubito.inference.posterior import Posterior
 from dubito.predictive import Predictive
@@ -20,6 +20,8 @@ from dubito.predictive.scores import Pointwise, pointwise
 
 #: Of the outputs, for a model whose own summaries need none.
 DRAWS = 100
+#: Tuning leaves the data so much of a coefficient to determine, and the noise so much of a row.
+LEAST_DETERMINED = 0.5
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -28,9 +30,12 @@ class ExactPosterior(Posterior):
 
     engine: str = "exact"
     _columns: int
+    _names: Sequence[str] = ()
 
     def predict(self, inputs: Any) -> Predictive:
-        parts = [self._table(batch) for batch in input_batches(inputs, self._placement)]
+        parts = [
+            self._table(batch) for batch in input_batches(self._in_order(inputs), self._placement)
+        ]
         if not parts:
             raise InputError("there are no inputs to predict for.")
         table = torch.cat(parts)
@@ -45,6 +50,9 @@ class ExactPosterior(Posterior):
     def _predict(self, table: Tensor) -> Predictive: ...
 
     def _pointwise(self, data: Any) -> Pointwise:
+        if isinstance(data, tuple | list) and len(data) == 2:
+            data = self._in_order(data[0]), data[1]
+
         def predictions() -> Iterator[tuple[Predictive, Tensor]]:
             for batch in Data(data, self._placement):
                 yield self.predict(self._table(batch.inputs)), batch.targets
@@ -66,6 +74,14 @@ class ExactPosterior(Posterior):
     def _placement(self) -> Placement:
         return Placement(next(iter(self._tensors.values())).device, torch.float64)
 
+    def _in_order(self, inputs: Any) -> Any:
+        """A data frame's columns are found by name, if the training rows had names."""
+        if not (self._names and (given := column_names(inputs))):
+            return inputs
+        if missing := [name for name in self._names if name not in given]:
+            raise InputError(f"the inputs lack the columns {missing}.")
+        return inputs[list(self._names)]
+
     def _table(self, inputs: Inputs) -> Tensor:
         if len(inputs.args) != 1 or inputs.kwargs:
             raise InputError("an exact model takes one table of inputs, (rows, columns).")
@@ -75,6 +91,25 @@ class ExactPosterior(Posterior):
                 f"the inputs have {table.shape[1]} columns, and the model has {self._columns}."
             )
         return table
+
+
+def column_names(inputs: Any) -> tuple[str, ...]:
+    names = tuple(getattr(inputs, "columns", ()))
+    return (
+        names if {type(name) for name in names} == {str} and len(set(names)) == len(names) else ()
+    )
+
+
+def collapsed(setting: str, left: float) -> list[Check]:
+    """A check, if tuning stopped at `LEAST_DETERMINED`."""
+    finding = {
+        "prior_precision": "The evidence finds no effect, and would shrink the prior to a point.",
+        "noise_sd": "The coefficients can fit every row, so the evidence finds no noise.",
+    }[setting]
+    remedy = f"Tuning stopped short of that, so the spread is a guess. Give {setting}."
+    return (
+        [judge(setting, left, finding, remedy, warn=True)] if left < 1.1 * LEAST_DETERMINED else []
+    )
 
 
 def as_table(inputs: Any) -> Tensor:

@@ -28,7 +28,11 @@ def of_chains(problem: Problem, draws: Draws, chains: int, least: int = 20) -> l
     if length < _MIN_DRAWS:
         finding = f"Each chain kept {length} draws, too few to tell whether it mixed."
         return [judge("ess", length, finding, f"Keep at least {_MIN_DRAWS}.", warn=True)]
-    series = _predictions(problem, draws).reshape(chains, length, -1).mT.cpu().numpy()
+    probes = _predictions(problem, draws)
+    if problem.region is None and problem.is_linear:
+        # Its weights are identifiable, and show directions that the training rows do not.
+        probes = draws.weights[:, _evenly(torch.arange(draws.weights.shape[1]))].double()
+    series = probes.reshape(chains, length, -1).mT.cpu().numpy()
     checks = _mixing(series, least)
     if chains > 1:
         checks.append(_agreement(problem, draws, chains))
@@ -90,13 +94,16 @@ def _agreement(problem: Problem, draws: Draws, chains: int) -> Check:
 
 
 def of_particles(population: Population) -> Check:
+    few = len(population.particles) < 32
     return judge(
         "mixing",
         population.memory,
         f"Over {population.stages} stages, the particles' fit after their moves was correlated "
         f"{population.memory:.2f} with that before.",
-        "They lag behind, so the evidence is too low. Raise moves, or use db.NUTS().",
-        warn=population.memory > 0.6,
+        "They are too few, so the evidence is too low. Raise draws."
+        if few
+        else "They lag behind, so the evidence is too low. Raise moves, or use db.NUTS().",
+        warn=few or population.memory > 0.6,
     )
 
 

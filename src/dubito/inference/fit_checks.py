@@ -8,6 +8,7 @@ import torch
 
 from dubito.base.batches import Batch
 from dubito.checks import Check, judge
+from dubito.inference.beliefs import Empirical
 from dubito.inference.draws import Draws
 from dubito.inference.posterior import NetworkPosterior
 from dubito.inference.problem import Problem
@@ -19,6 +20,7 @@ from dubito.predictive.scores import COVERAGE_LEVEL, Pointwise
 _SLACK = 0.02
 #: Enough draws for the mean prediction.
 _DRAWS = 16
+BY_HEART = "The model can fit its rows by heart, so its noise is a guess. Give validation data."
 
 
 def on_unseen_rows(values: Pointwise, remedy: str) -> Check:
@@ -80,29 +82,31 @@ def mean_nll(posterior: NetworkPosterior, batches: Sequence[Batch]) -> float:
 
 
 class Gain:
-    """What the starting model gains over a constant, on validation rows or else training rows."""
+    """What the starting model gains over a constant, on validation rows or else training rows.
 
-    def __init__(self, problem: Problem, rows: int = 512) -> None:
-        self._where = "validation" if problem.unseen else "training"
-        self.rows = some_rows(problem.unseen or problem.sample, rows)
-        start, total, count = problem.starts[:1], 0.0, 0
-        for batch in self.rows:
-            outputs = problem.network.outputs(start.weights, start.buffers, batch.inputs)
-            p = Predictive(outputs, problem.likelihood, start.log_noise)
-            total -= p.log_prob(batch.targets).sum().item()
-            count += int(p.likelihood.observed(p.align(batch.targets)).sum())
-        self._own, self._constant = total / max(1, count), constant_nll(problem)
+    A regression that has learned its rows by heart gains without limit in NLL. So on training
+    rows its gain is in squared error, and much less of it is `enough` to keep.
+    """
+
+    def __init__(self, problem: Problem) -> None:
+        self._problem, self._rows = problem, some_rows(problem.unseen or problem.sample, 512)
+        self._by_error = not (problem.unseen or _has_classes(problem))
+        self.enough = 0.6 if self._by_error else 0.95
 
     def kept(self, posterior: NetworkPosterior) -> float:
-        return self.kept_at(mean_nll(posterior, self.rows))
-
-    def kept_at(self, nll: float) -> float:
-        """As a share; a gain below 0.1 nats counts as that much."""
-        return 1 - (nll - self._own) / max(0.1, self._constant - self._own)
+        """As a share; a gain below 0.1 counts as that much."""
+        start = replace(posterior, draws=self._problem.starts[:1], belief=Empirical())
+        own, constant = self._loss(start), 1 if self._by_error else constant_nll(self._problem)
+        return 1 - (self._loss(posterior) - own) / max(0.1, constant - own)
 
     def finding(self, kept: float) -> str:
-        share = f"{min(1, max(0, kept)):.0%}"
-        return f"it keeps {share} of the model's gain over a constant on {self._where} rows"
+        share, where = min(1, max(0, kept)), "validation" if self._problem.unseen else "training"
+        return f"it keeps {share:.0%} of the model's gain over a constant on {where} rows"
+
+    def _loss(self, posterior: NetworkPosterior) -> float:
+        if self._by_error:
+            return _error_ratio(self._problem, posterior.draws[: 2 * _DRAWS], self._rows) or 0
+        return mean_nll(posterior, self._rows)
 
 
 def constant_nll(problem: Problem) -> float:
@@ -147,6 +151,17 @@ def kept_quality(before: Problem, after: Draws) -> list[Check]:
     finding = f"Training on kept only {max(0, kept):.0%} of the model's gain over a constant."
     remedy = "Lower learning_rate, standardise the inputs, or use db.Laplace()."
     return [judge("quality", kept, finding, remedy, warn=True)]
+
+
+def learned_by_heart(problem: Problem, draws: Draws) -> list[Check]:
+    """For methods that stay near a regression's weights. Listed only when it warns."""
+    targets = problem.rows * problem.sample[0].targets[0].numel()
+    if problem.unseen or not draws.log_noise.numel() or draws.weights.shape[1] < targets:
+        return []
+    if (ratio := _error_ratio(problem, draws[-_DRAWS:], problem.sample)) is None or ratio > 0.005:
+        return []
+    finding = f"With more weights than targets, it misses only {ratio:.2%} of their variance."
+    return [judge("noise", ratio, finding, BY_HEART, warn=True)]
 
 
 def with_noise_from_validation(problem: Problem, posterior: NetworkPosterior) -> NetworkPosterior:

@@ -5,11 +5,13 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
+from dubito.base.batches import Batch
 from dubito.base.run import seeded
 from dubito.inference.problem import Problem
 from dubito.inference.target import Target
 from dubito.inference.training import endless
 from dubito.network.engines import Engine
+from dubito.samplers.frames import Frame
 
 #: Up to so many multiply-adds and activations, all rows cost little more than a minibatch.
 _CHEAP_WORK, _CHEAP_ACTIVATIONS = 2**21, 2**17
@@ -24,11 +26,26 @@ def takes_all_rows(problem: Problem) -> bool:
     return not problem.trains_differently and (cheap or problem.batches == 1)
 
 
-class Gradients:
-    """All chains see the same batches, in an order that does not depend on their number."""
+def linear_frame(target: Target) -> Frame | None:
+    """Where the outputs are linear in the weights, one curvature serves everywhere."""
+    problem, first = target.problem, target.problem.sample[0]
+    per_row = target.size + 8 * problem.network.activations(first.inputs) / first.rows
+    affordable = target.size <= 1000 and problem.rows * per_row * target.size <= 2**33
+    if not (affordable and target.is_plain and problem.is_linear) or problem.trains_differently:
+        return None
+    return Frame.at_mode(target, target.position(problem.starts), target.prior_precision, rounds=2)
 
-    def __init__(self, target: Target, buffers: Mapping[str, Tensor]) -> None:
-        problem = target.problem
+
+class Gradients:
+    """All chains see the same batches, in an order that does not depend on their number.
+
+    With a `frame`, positions and gradients are in its coordinates.
+    """
+
+    def __init__(
+        self, target: Target, buffers: Mapping[str, Tensor], frame: Frame | None = None
+    ) -> None:
+        problem, self.frame = target.problem, frame
         self.target, self._batches = target, endless(problem)
         self._buffers = {name: values.clone() for name, values in buffers.items()}
         self.exact = takes_all_rows(problem)
@@ -46,10 +63,10 @@ class Gradients:
 
     def __call__(self, position: Tensor) -> Tensor:
         if self.exact:
-            return self.target(position)[1]
+            return self._at(position, None)
         batch = next(self._batches)
         self.rows = batch.rows
-        return self.target.minibatch_gradient(position, self._buffers, batch)
+        return self._at(position, batch)
 
     def of_one_batch(self) -> Callable[[Tensor], Tensor]:
         """A fixed function: always the same rows, and the same dropout masks."""
@@ -61,6 +78,14 @@ class Gradients:
 
         def gradient(position: Tensor) -> Tensor:
             with seeded(seed, position.device):
-                return self.target.minibatch_gradient(position, self._buffers, batch)
+                return self._at(position, batch)
 
         return gradient
+
+    def _at(self, position: Tensor, batch: Batch | None) -> Tensor:
+        position = self.frame(position) if self.frame else position
+        if batch is None:
+            gradient = self.target(position)[1]
+        else:
+            gradient = self.target.minibatch_gradient(position, self._buffers, batch)
+        return self.frame.slope(gradient) if self.frame else gradient

@@ -76,6 +76,8 @@ class LangevinChains:
         self.step_size, self.caution = factor * self.step_size, factor * self.caution
 
     def precondition(self) -> None:
+        if self._gradients.frame:
+            return
         if not self._squares and not self._gradients.exact:
             probes = (self._gradients(self.position) for _ in range(_PROBES))
             self._squares = [self._squared(gradient) for gradient in probes]
@@ -91,7 +93,9 @@ class LangevinChains:
         """The longest that is accurate on the stiffest direction, and that noise does not heat."""
         share = 1 if self._cycle else 1 / 3
         curvature, stiffest = self._largest_curvature()
-        of_prior = self.scale.square() * self._gradients.target.prior_precision
+        of_prior = self.scale.square() * (
+            1 if self._gradients.frame else self._gradients.target.prior_precision
+        )
         square = (
             _STIFFNESS * (1 + self._beta) / 2 / curvature.maximum(of_prior.amax(1, keepdim=True))
         )

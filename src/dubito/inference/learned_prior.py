@@ -28,7 +28,7 @@ def likeliest(layout: Layout, weights: Tensor) -> dict[str, Prior]:
     )
     # A tensor of zeros, such as a bias that was never trained, must still be free to move.
     least = 1e-2 * weights.square().mean().item() or 1.0
-    priors: dict[str, Prior] = {}
+    priors: dict[str, Prior] = {glob.escape(name): Normal() for name in layout.shapes}
     for name, part in parts.items():
         mean = 0.0 if part.shape[1] < _OWN else part.mean(0).mean().item()
         variance = pooled if part.shape[1] < _OWN else (part - mean).square().mean().item()

@@ -133,6 +133,20 @@ class Problem:
             return self.region.prior
         return FlatPrior.over(self.network.layout, self.prior or chosen)
 
+    @property
+    def is_linear(self) -> bool:
+        """By trial: are the outputs linear in the weights, as when only a last layer is free?"""
+        weights, generator = self.starts.weights[:1], torch.Generator().manual_seed(0)
+        step = torch.randn(weights.shape, generator=generator).to(weights)
+        inputs, points = (
+            trials.few_rows(self.sample[0].inputs),
+            (weights - step, weights + step, weights),
+        )
+        behind, ahead, here = (
+            self.network.outputs(w, self.starts[:1].buffers, inputs) for w in points
+        )
+        return bool((ahead + behind - 2 * here).norm() <= 1e-4 * (ahead - behind).norm())
+
     def tensor_sizes(self) -> dict[str, int]:
         """The stretches of a target's position, by name."""
         sizes = {name: shape.numel() for name, shape in self.network.layout.shapes.items()}

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from dubito.base.run import Run
+from dubito.checks import Check, judge
 from dubito.curvature.slopes import Layer
 from dubito.errors import FitError
 from dubito.inference import learned_prior, local_noise
 from dubito.inference.averaging import with_own_statistics
 from dubito.inference.draws import Draws
-from dubito.inference.gradients import Gradients
+from dubito.inference.gradients import Gradients, linear_frame
 from dubito.inference.problem import Problem
 from dubito.inference.target import Target
 from dubito.inference.tensors import Tensors
@@ -35,6 +36,8 @@ def starting_frame(target: Target) -> tuple[Frame, float]:
     position = target.position(problem.starts)
     if target.size <= _MAX_CURVED and problem.rows <= 10**5 and not problem.trains_differently:
         return Frame.at_mode(target, position, target.prior_precision, rounds=4), 0.3
+    if frame := linear_frame(target):
+        return frame, 0.3
     tensors = Tensors(problem.tensor_sizes())
     sizes = tensors.spread(tensors.typical(position))
     sizes[:, target.size - problem.starts.log_noise.shape[1] :] = 1
@@ -55,8 +58,8 @@ class Ascent:
     local: bool | None
     learns_prior: bool
 
-    def run(self, steps: int, show: Callable[[int], None]) -> Target:
-        """Moves the family. Returns the target, with the prior that it ended on."""
+    def run(self, steps: int, show: Callable[[int], None]) -> tuple[Target, Check]:
+        """Moves the family. Returns the target, with the prior that it ended on, and a check."""
         family, gradients = self.family, self.gradients
         problem, origin = gradients.target.problem, family.frame.origin
         layers = self._local_layers()
@@ -64,7 +67,7 @@ class Ascent:
         rates = torch.full_like(family.parameters, 0.03)
         # Large models are pretrained, or at least far more delicate.
         rates[:, : family.size] = self.rate or 0.03 * min(1, (1e3 / family.size) ** 0.35)
-        adam = Adam(family.parameters)
+        adam, pulls = Adam(family.parameters), []
         for step, decay in enumerate(cosine_decay(steps).tolist(), start=1):
             noise = torch.randn_like(origin.expand(max(1, pairs), -1))
             if layers and isinstance(family, Diagonal):
@@ -72,6 +75,8 @@ class Ascent:
             else:
                 ascent = family.ascent(torch.cat([noise, -noise]) if pairs else noise, gradients)
             adam.step(ascent, decay * min(1, step / 20) * rates)
+            if 5 * step > 4 * steps:
+                pulls.append(ascent[0, family.size : 2 * family.size].clamp(-10, 10).mean())
             show(1)
             if step % math.ceil(steps / _LOOKS) == 0 or step == steps:
                 if not family.parameters.sum().isfinite():
@@ -82,7 +87,11 @@ class Ascent:
                 if self.learns_prior:
                     prior = self.fitted_prior()
                     gradients.target = gradients.target.with_prior(problem.flat_prior(prior))
-        return gradients.target
+        # The ELBO's slope along a log sd is 1 where that is far too small, and 0 at its optimum.
+        pull = torch.stack(pulls).median().item()
+        finding = f"At the end, the ELBO's slope along the log sds was {pull:.2f}; 0 means settled."
+        remedy = "The posterior was still widening. Raise epochs."
+        return gradients.target, judge("settled", pull, finding, remedy, warn=pull > 0.6)
 
     @property
     def draws_a_step(self) -> int:

@@ -114,6 +114,7 @@ class MCDropout(Method):
             problem = replace(problem, starts=inner.draws)
         folds = dropout.can_fold(network, buffers, inputs, sites, self.add)
         checks = fit_checks.looks_trained(problem)
+        checks += fit_checks.learned_by_heart(problem, problem.starts)
         checks += [] if problem is given else fit_checks.kept_quality(given, problem.starts)
         posterior = NetworkPosterior(
             method=self,

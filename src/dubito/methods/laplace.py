@@ -154,9 +154,8 @@ def _learned_by_heart(expansion: Expansion, setting: Setting) -> list[Check]:
     """Then its fit to the training rows is no standard to hold the posterior to."""
     share = expansion.evidence.determined(setting)
     finding = f"The data determine about {share:.2g} directions of the weights for each target."
-    remedy = "The model can fit its rows by heart, so its noise is a guess. Give validation data."
     doubtful = expansion.problem.starts.log_noise.numel() and share > 1
-    return [judge("noise", share, finding, remedy, warn=True)] if doubtful else []
+    return [judge("noise", share, finding, fit_checks.BY_HEART, warn=True)] if doubtful else []
 
 
 def _descend(loss: Callable[[Setting], float], start: Setting, part: str, stride: float) -> Setting:

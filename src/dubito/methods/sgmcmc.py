@@ -11,10 +11,10 @@ from dubito.base.memory import require_memory
 from dubito.base.run import Run, seeded
 from dubito.checks import Check
 from dubito.errors import FitError, InputError
-from dubito.inference import diagnostics, learned_prior
+from dubito.inference import diagnostics, fit_checks, learned_prior
 from dubito.inference.averaging import with_own_statistics
 from dubito.inference.draws import Draws
-from dubito.inference.gradients import Gradients
+from dubito.inference.gradients import Gradients, linear_frame
 from dubito.inference.langevin import TINY, LangevinChains, temperature_check
 from dubito.inference.posterior import NetworkPosterior
 from dubito.inference.problem import Problem
@@ -108,10 +108,11 @@ class SGMCMC(Method):
             problem, problem.flat_prior(prior), buffers=problem.starts.buffers, threads=run.threads
         )
         tensors = Tensors(problem.tensor_sizes())
+        frame = linear_frame(target) if self.precondition and not self.learning_rate else None
         # A step that was right at the start may still diverge in the long run.
         for caution in (1, 0.3, 0.1) if self.learning_rate is None else (1,):
             with seeded(run.child("batches").seed, weights.device):
-                gradients = Gradients(target, problem.starts.buffers)
+                gradients = Gradients(target, problem.starts.buffers, frame)
                 plan = self._plan(draws, gradients.per_epoch)
                 if result := self._run(gradients, tensors, plan, caution, run):
                     kept = target.draws(result.positions.flatten(0, 1), {})
@@ -125,6 +126,7 @@ class SGMCMC(Method):
             )
         checks, estimates = self._temperatures(result, tensors)
         checks += diagnostics.of_chains(problem, kept, count, least=5)
+        checks += fit_checks.learned_by_heart(problem, kept)
         return NetworkPosterior(
             method=self,
             likelihood=problem.likelihood,
@@ -150,10 +152,10 @@ class SGMCMC(Method):
         self, gradients: Gradients, tensors: Tensors, plan: _Plan, caution: float, run: Run
     ) -> _Run | None:
         problem = gradients.target.problem
-        position = gradients.target.position(problem.starts)
+        position, frame = gradients.target.position(problem.starts), gradients.frame
         chains = LangevinChains(
             gradients,
-            position,
+            0 * position if frame else position,
             tensors,
             chain_noise(run.seeds("chain", len(position)), position.device),
             momentum=self.momentum,
@@ -175,7 +177,9 @@ class SGMCMC(Method):
                 if not chains.position.square().sum().isfinite():
                     return None
                 if index >= plan.warmup:
-                    kept[:, index - plan.warmup] = chains.position
+                    kept[:, index - plan.warmup] = (
+                        frame(chains.position) if frame else chains.position
+                    )
                     kinetic.append(chains.kinetic())
                     configurational.append(chains.configurational)
                 if self.learning_rate is None and 2 * index >= plan.warmup:

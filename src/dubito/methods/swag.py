@@ -59,6 +59,7 @@ class _Averaging(Method):
                     finding = f"SGD took {moments.count} snapshots at a rate of {rate:.2g}."
                     used = Check("learning_rate", rate, "ok", finding)
                     damage = fit_checks.kept_quality(problem, posterior.draws[:8])
+                    damage += fit_checks.learned_by_heart(problem, posterior.draws)
                     return replace(posterior, checks=(used, *posterior.checks, *damage))
         raise FitError(
             f"SGD diverged at a learning rate of {factor * rate:.2g}. Lower learning_rate."

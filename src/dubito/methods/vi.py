@@ -21,8 +21,6 @@ from dubito.methods.method import Method
 from dubito.samplers import families
 
 _MAX_TRIES = 6
-#: The share of the model's gain over a constant that is enough to keep.
-_ENOUGH = 0.95
 _FLOW_WIDTH = 64
 
 
@@ -36,7 +34,7 @@ class VI(Method):
     Args:
         family: "diag" is mean field, "full" any Gaussian, and "flow" a RealNVP.
         kl_weight: None means 1. With no prior given either, it is then lowered while the
-            posterior keeps under 95% of the model's gain over a constant.
+            posterior keeps too little of the model's gain over a constant.
         epochs: None makes 2,000 steps or 10 epochs, whichever is more.
         learning_rate: Adam's for the means, as a share of each tensor's typical weight.
         local: Draw linear layers' outputs in place of their weights, under mean field and normal
@@ -71,7 +69,7 @@ class VI(Method):
         posterior = self._at_weight(problem, trying, draws, run)
         kept, weight = gain.kept(posterior), trying
         for _ in range(_MAX_TRIES - 1 if tunes else 0):
-            if kept >= _ENOUGH:
+            if kept >= gain.enough:
                 break
             # A small loss is in proportion to the weight. Too low a weight overfits.
             trying *= 0.5 if kept > 0.9 else 0.25
@@ -87,7 +85,14 @@ class VI(Method):
             "It underfits. Leave prior and kl_weight to be tuned, or lower kl_weight.",
             warn=kept < 0.4,
         )
-        return replace(posterior, checks=(check,))
+        return replace(
+            posterior,
+            checks=(
+                check,
+                *posterior.checks,
+                *fit_checks.learned_by_heart(problem, posterior.draws),
+            ),
+        )
 
     def _at_weight(self, problem: Problem, weight: float, draws: int, run: Run) -> NetworkPosterior:
         network, start = problem.network, problem.starts
@@ -106,7 +111,7 @@ class VI(Method):
             per_epoch = gradients.per_epoch
             steps = self.epochs * per_epoch if self.epochs else default_steps(per_epoch)
             with run.stage(f"Fitting at KL weight {weight:g}", steps) as show:
-                target = ascent.run(steps, show)
+                target, settled = ascent.run(steps, show)
             kept, kl = variational.drawn(family, target, draws, run)
             estimates = variational.bound(problem, kept, kl)
         unbounded = all(math.isinf(end) for _, p in target.prior.parts for end in p.bounds)
@@ -118,6 +123,7 @@ class VI(Method):
             likelihood=problem.likelihood,
             prior=ascent.fitted_prior() if learns else prior,
             engine=gradients.engine(ascent.draws_a_step),
+            checks=(settled,),
             estimates=estimates,
             network=network,
             draws=kept,

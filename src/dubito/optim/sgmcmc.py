@@ -21,7 +21,7 @@ class Temperatures(NamedTuple):
 
 
 class SGMCMC(torch.optim.Optimizer):
-    """SGHMC, or with no momentum SGLD. At temperature 0 it is torch's SGD.
+    """SGHMC, or with no momentum SGLD. At temperature 0, SGD with the prior as weight decay.
 
     Call `backward` on the batch's mean NLL, with no prior and no weight decay. Noise comes from
     torch's global generator. All arguments but `rows` and `cycle` may differ between groups.
@@ -67,6 +67,9 @@ class SGMCMC(torch.optim.Optimizer):
             if real_number(name, given, below=1 if name == "momentum" else math.inf) < 0:
                 raise InputError(f"{name} is {given!r}. It cannot be negative.")
         super().add_param_group(param_group)
+        if any(p.dtype in (torch.float16, torch.bfloat16) for p in param_group["params"]):
+            self.param_groups.pop()
+            raise InputError("half precision would round the noise away. Use float32 and autocast.")
 
     @property
     def cycle_ended(self) -> bool:

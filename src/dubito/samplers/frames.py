@@ -80,7 +80,8 @@ class Frame:
         for index in range(rounds + 1):
             hessian = _secant_curvature(log_density, position, reach)
             values, vectors = torch.linalg.eigh(sd[:, None] * hessian * sd)
-            root = (vectors * values.abs().clamp_min(0.1).rsqrt()[:, None]).mT * sd
+            # The symmetric root, whose coordinates are the nearest to the position's own.
+            root = (vectors * values.abs().clamp_min(0.1).rsqrt()[:, None]) @ vectors.mT * sd
             frame = cls(position, root.to(position))
             # Differences over a fraction of the width are not lost in float32's rounding.
             reach = (0.3 * frame.conditional_sd).maximum(1e-5 * position.abs())
