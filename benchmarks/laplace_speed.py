@@ -26,7 +26,7 @@ import dubito as db
 QUERIES, COMPARED_QUERIES, DRAWS, PRECISION = 128, 16, 50, 100.0
 ROUNDS, SHORT_ROUNDS = 3, 7
 # The peer's time per row depends on the rows in a call. Of 1, 2, 4, 8 and 16, it is least near 4.
-PEER_ROWS = (16, 4)
+PEER_ROWS = (4,)
 MEMORY_ROWS = (2_500, 10_000)
 
 
@@ -79,10 +79,11 @@ def laplace(name, model, loader, queries, peer_python):
         # Not exactly 1: the peer gives each bias a block of its own, and we put it with its weight.
         ratios = ours / torch.tensor(ask("variances", COMPARED_QUERIES))
         assert (ratios - 1).abs().max() < 0.1, "not the same posterior"
-        for _ in range(ROUNDS):
+        for _ in range(SHORT_ROUNDS):
             seconds["fixed"].append(timed(lambda: fit(model, loader, prior)))
             seconds["peer's fit"].append(ask("fit"))
             seconds["tuned"].append(timed(lambda: fit(model, loader)))
+        for _ in range(ROUNDS):
             for rows in PEER_ROWS:
                 seconds["peer", rows].append(ask("predict", rows))
                 seconds["predict"].append(timed(lambda: posterior.predict(queries).probs))

@@ -1,8 +1,8 @@
 """The cost of an epoch of SGHMC, in epochs of torch's SGD, on 4,096 digits and one core.
 
-All use the same DataLoader. Timings alternate, and medians are reported. An epoch of `db.fit` is
-the difference between two runs, over their difference in epochs; it includes keeping a draw each
-epoch. Run this with a Python that has both Dubito and torch_peers.txt. Linux only.
+All use the same DataLoader. Timings alternate, and each round's ratios to SGD give a median. An
+epoch of `db.fit` is the difference between two runs, over their difference in epochs.
+Run this with a Python that has both Dubito and torch_peers.txt. Linux only.
 """
 
 import argparse
@@ -21,7 +21,7 @@ from torch.nn.functional import cross_entropy
 
 import dubito as db
 
-ROUNDS, EPOCHS, RATE, ROWS = 5, 16, 1e-3, digits.TRAINING_ROWS
+ROUNDS, EPOCHS, RATE, ROWS = 15, 4, 1e-3, digits.TRAINING_ROWS
 
 
 def with_optimiser(model, loader, make):
@@ -79,11 +79,10 @@ def costs(model, loader):
     for _ in range(ROUNDS):
         for name, epoch in loops.items():
             seconds[name].append(timed(lambda epoch=epoch: [epoch() for _ in range(EPOCHS)]))
-        short, long = (
-            timed(lambda n=n: fit(model, loader, n, len(loader))) for n in (EPOCHS, 2 * EPOCHS)
-        )
+        thins = 2, 2 + EPOCHS * len(loader) // 8
+        short, long = (timed(lambda thin=thin: fit(model, loader, 8, thin)) for thin in thins)
         seconds["`db.SGMCMC`"].append(long - short)
-    return {name: np.median(values) / EPOCHS for name, values in seconds.items()}
+    return {name: np.array(values) / EPOCHS for name, values in seconds.items()}
 
 
 def peak(model, folder, draws, thin):
@@ -105,9 +104,8 @@ def main():
     for name, model in models.items():
         found = costs(model, loader)
         for sampler, seconds in found.items():
-            print(
-                f"| {name} | {sampler} | {seconds:.3f} | {seconds / found['SGD']:.2f} |", flush=True
-            )
+            ratio = np.median(seconds / found["SGD"])
+            print(f"| {name} | {sampler} | {np.median(seconds):.3f} | {ratio:.2f} |", flush=True)
 
     print("\n| Draws, MLP | Steps | Peak, MB |\n|---|---|---|")
     # A new process for each, since a peak never falls.

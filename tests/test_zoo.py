@@ -92,7 +92,10 @@ def test_defaults_handle_the_model_without_a_warning(name, method, tmp_path):
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize(
     "method",
-    [db.VI(epochs=6, kl_weight=0.01, draws=8), db.SGMCMC(chains=1, draws=8, thin=10)],
+    [
+        db.VI(epochs=6, kl_weight=0.01, learning_rate=0.003, draws=8),
+        db.SGMCMC(chains=1, draws=8, thin=10),
+    ],
     ids=lambda m: type(m).__name__,
 )
 def test_short_stochastic_runs_handle_the_model(name, method, tmp_path):

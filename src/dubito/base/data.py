@@ -81,6 +81,20 @@ class Data:
         """One pass kept in memory, in as few batches as possible: the same rows every time."""
         return join(list(self)) if self._parts is None else self._parts
 
+    def remember(self, batches: list[Batch]) -> None:
+        """A whole pass that was made anyway."""
+        if self._parts is None:
+            self.whole = join(batches)
+
+    def in_bulk(self, rows: int) -> Iterator[Batch]:
+        """One pass, so many rows at a time where they are in memory."""
+        if self._parts is None and "whole" not in vars(self):
+            yield from self
+            return
+        for part in self.whole:
+            starts = range(0, part.rows, rows)
+            yield from (part.take(slice(i, i + rows)) for i in starts) if part.divisible else [part]
+
     def split(self, every: int, size: int, generator: torch.Generator) -> tuple["Data", "Data"]:
         """Set one row in `every` apart, at random. The rest comes in batches of this size."""
         rest, apart = [], []

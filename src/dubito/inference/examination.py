@@ -19,6 +19,8 @@ from dubito.network import Network
 _SAMPLE_ROWS, _SAMPLE_INPUTS, _SAMPLE_OUTPUTS = 1024, 2**22, 2**19
 #: The model is tried on so many batches of differing form.
 _FORMS_TRIED = 8
+#: A loader with no more elements than this is not read again, except for training.
+_REMEMBERED = 2**23
 
 
 class Scan(NamedTuple):
@@ -32,7 +34,8 @@ def scan(data: Data, network: Network, likelihood: Likelihood) -> Scan:
     rows = batches = observed = 0
     kept: list[Batch] = []
     forms: list[list[Any]] = []
-    stride = 1
+    everything: list[Batch] = []
+    stride, elements = 1, 0
     for batch in data:
         try:
             batch.inputs.require_finite(rows)
@@ -51,6 +54,12 @@ def scan(data: Data, network: Network, likelihood: Likelihood) -> Scan:
             if len(kept) > 1 and _too_many(kept, outputs[0, 0].numel()):
                 kept, stride = kept[::2], 2 * stride
         rows, batches = rows + batch.rows, batches + 1
+        elements += batch.inputs.elements + batch.targets.numel()
+        everything.append(batch)
+        if elements > _REMEMBERED:
+            everything.clear()
+    if everything:
+        data.remember(everything)
     if not observed:
         raise InputError(
             f"{data.name} has only ignored labels."

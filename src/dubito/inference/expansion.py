@@ -73,7 +73,10 @@ class Expansion:
         estimator = Estimator(self._point, request, first)
         totals = torch.zeros(3, dtype=torch.float64)
         with run.stage("Curvature", problem.rows) as show:
-            for batch in problem.data:
+            # An estimated diagonal is a mean over batches, and so wants many.
+            bulk = min(1024, 2**22 * first.rows // problem.network.activations(first.inputs))
+            small = estimator.noisy_diagonal or bulk <= first.rows
+            for batch in problem.data if small else problem.data.in_bulk(bulk):
                 totals += self._fit_of(estimator.add(batch), batch.targets)
                 show(batch.rows)
         if not estimator.is_finite:

@@ -12,6 +12,7 @@ from dubito.inference.beliefs import Empirical
 from dubito.inference.draws import Draws
 from dubito.inference.posterior import NetworkPosterior
 from dubito.inference.problem import Problem
+from dubito.likelihoods import Gaussian
 from dubito.network import trials
 from dubito.predictive import Predictive, classes, scores
 from dubito.predictive.scores import COVERAGE_LEVEL, Pointwise
@@ -85,28 +86,40 @@ class Gain:
     """What the starting model gains over a constant, on validation rows or else training rows.
 
     A regression that has learned its rows by heart gains without limit in NLL. So on training
-    rows its gain is in squared error, and much less of it is `enough` to keep.
+    rows, a posterior is held to the model's squared error and to the NLL that its own squared
+    error allows, and much less of either is `enough` to keep.
     """
 
     def __init__(self, problem: Problem) -> None:
         self._problem, self._rows = problem, some_rows(problem.unseen or problem.sample, 512)
-        self._by_error = not (problem.unseen or _has_classes(problem))
-        self.enough = 0.6 if self._by_error else 0.95
+        self.numbers, self._constant = not _has_classes(problem), constant_nll(problem)
+        self.enough = 0.6 if self.numbers and not problem.unseen else 0.95
 
     def kept(self, posterior: NetworkPosterior) -> float:
         """As a share; a gain below 0.1 counts as that much."""
-        start = replace(posterior, draws=self._problem.starts[:1], belief=Empirical())
-        own, constant = self._loss(start), 1 if self._by_error else constant_nll(self._problem)
-        return 1 - (self._loss(posterior) - own) / max(0.1, constant - own)
+        start, nll = self._problem.starts[:1], mean_nll(posterior, self._rows)
+        if self.numbers and not self._problem.unseen:
+            own, ours = self._error(start), self._error(posterior.draws[: 2 * _DRAWS])
+            return min(_share(ours, own, 1), _share(nll, self._allowed(ours), self._constant))
+        own = mean_nll(replace(posterior, draws=start, belief=Empirical()), self._rows)
+        own = min(own, self._allowed(self._error(start))) if self.numbers else own
+        return _share(nll, own, self._constant)
 
     def finding(self, kept: float) -> str:
         share, where = min(1, max(0, kept)), "validation" if self._problem.unseen else "training"
         return f"it keeps {share:.0%} of the model's gain over a constant on {where} rows"
 
-    def _loss(self, posterior: NetworkPosterior) -> float:
-        if self._by_error:
-            return _error_ratio(self._problem, posterior.draws[: 2 * _DRAWS], self._rows) or 0
-        return mean_nll(posterior, self._rows)
+    def _error(self, draws: Draws) -> float:
+        return _error_ratio(self._problem, draws, self._rows) or 1e-30
+
+    def _allowed(self, error: float) -> float:
+        """The NLL of a Gaussian with just that error. A noise that is given sets no such bar."""
+        known = isinstance(self._problem.likelihood, Gaussian) and self._problem.likelihood.noise_sd
+        return math.inf if known or error <= 1e-30 else self._constant + math.log(error) / 2
+
+
+def _share(loss: float, best: float, constant: float) -> float:
+    return min(1, 1 - (loss - best) / max(0.1, constant - best))
 
 
 def constant_nll(problem: Problem) -> float:

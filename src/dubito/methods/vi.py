@@ -72,7 +72,7 @@ class VI(Method):
             if kept >= gain.enough:
                 break
             # A small loss is in proportion to the weight. Too low a weight overfits.
-            trying *= 0.5 if kept > 0.9 else 0.25
+            trying *= 0.5 if kept > 0.9 or gain.numbers else 0.25
             other = self._at_weight(problem, trying, draws, run)
             if (share := gain.kept(other)) > kept:
                 posterior, kept, weight = other, share, trying
