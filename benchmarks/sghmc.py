@@ -1,6 +1,6 @@
 """The cost of an epoch of SGHMC, in epochs of torch's SGD, on 4,096 digits and one core.
 
-All use the same DataLoader. Timings alternate, and each round's ratios to SGD give a median. An
+All use one shuffled DataLoader. Timings alternate, and the rounds give a median ratio to SGD. An
 epoch of `db.fit` is the difference between two runs, over their difference in epochs.
 Run this with a Python that has both Dubito and torch_peers.txt. Linux only.
 """
@@ -97,7 +97,8 @@ def main():
     options = parser.parse_args()
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    loader = digits.training_loader(*digits.load(options.data))
+    rows = digits.training_loader(*digits.load(options.data)).dataset
+    loader = torch.utils.data.DataLoader(rows, digits.BATCH_SIZE, shuffle=True)
     models = {name: digits.trained(make(), loader) for name, make in digits.MODELS.items()}
 
     print("| Model | Sampler | Seconds an epoch | SGD epochs |\n|---|---|---|---|")

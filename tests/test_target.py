@@ -70,6 +70,14 @@ def test_minibatch_gradients_average_to_the_whole_by_their_sizes():
     assert_close(sum(parts), target(position)[1])
 
 
+def test_a_minibatch_of_all_rows_gives_the_whole_gradient_for_classes():
+    labels = torch.tensor([0, 2, -100, 1, 1])
+    target = target_of(nn.Linear(1, 3).double(), (LINE_X, labels), "categorical")
+    position = torch.randn(1, 6).double()
+    gradient = target.minibatch_gradient(position, {}, target.problem.data.first())
+    assert_close(gradient, target(position)[1])
+
+
 @pytest.mark.parametrize("prior", [db.priors.Normal(mean=0.2), db.priors.Uniform(low=-2, high=3)])
 @pytest.mark.parametrize(("likelihood", "outputs"), [("gaussian", 1), ("heteroscedastic", 2)])
 def test_fused_matches_torch_with_priors_and_row_weights(prior, likelihood, outputs, monkeypatch):

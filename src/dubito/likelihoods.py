@@ -92,6 +92,10 @@ class Likelihood(Settings, ABC):
         values = aligned.to(torch.long if is_label else outputs.dtype).where(observed, 0)
         return law.log_prob(values).where(observed, 0).reshape(len(outputs), *targets.shape)
 
+    def _total(self, outputs: Tensor, targets: Tensor, log_noise: Tensor) -> Tensor:
+        """The sum of `log_prob` for one draw, whose axis is left out."""
+        return self.log_prob(outputs[None], targets, log_noise[None]).sum()
+
     def _shape_advice(self) -> str:
         return "Give the last layer one output for each target column."
 
@@ -286,6 +290,12 @@ class Categorical(Likelihood):
 
     def observed(self, aligned: Tensor) -> Tensor:
         return aligned != IGNORED_LABEL
+
+    def _total(self, outputs: Tensor, targets: Tensor, log_noise: Tensor) -> Tensor:
+        if type(self) is Categorical and outputs.ndim == 2 and targets.ndim == 1:
+            # One operation in place of a dozen, which shows in a training step.
+            return -torch.nn.functional.cross_entropy(outputs, targets.long(), reduction="sum")
+        return super()._total(outputs, targets, log_noise)
 
     def _classes_last(self, outputs: Tensor) -> Tensor:
         shape = tuple(outputs.shape[1:])

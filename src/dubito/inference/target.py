@@ -216,8 +216,9 @@ class Target:
         if len(point) > (size := problem.network.layout.size):
             weights, log_noise = point.split([size, len(point) - size])
         with problem.network.holding(weights, buffers, training=problem.trains_differently):
-            outputs = problem.network.run(batch.inputs)[None]
-            total = problem.likelihood.log_prob(outputs, batch.targets, log_noise[None]).sum()
+            total = problem.likelihood._total(
+                problem.network.run(batch.inputs), batch.targets, log_noise
+            )
             return torch.autograd.grad(total, point)[0]
 
     @torch.enable_grad()
