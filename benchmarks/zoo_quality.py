@@ -39,7 +39,7 @@ def cell(case, name):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--methods", nargs="+", default=["Laplace", "SWAG", "MCDropout", "VI", "SGMCMC"]
+        "--methods", nargs="+", default=["Laplace", "SWAG", "MCDropout", "Subspace", "VI", "SGMCMC"]
     )
     parser.add_argument("--models", nargs="+", default=list(CASES), choices=CASES)
     options = parser.parse_args()

@@ -3,6 +3,7 @@
 import itertools
 
 import torch
+from matplotlib import pyplot
 from torch import nn
 
 import dubito as db
@@ -55,3 +56,23 @@ def target_of(model, data, likelihood, prior=None, **options):
 
 def verdicts(posterior):
     return {check.name: check.verdict for check in posterior.checks}
+
+
+def trained_mlp(data, *widths, seed=0, epochs=1000):
+    torch.manual_seed(seed)
+    model = mlp(*widths, activation=nn.Tanh).to(data[0].dtype)
+    method = db.MAP(epochs=epochs, learning_rate=0.02)
+    model.load_state_dict(db.fit(model, data, likelihood="gaussian", method=method).sample(1)[0])
+    return model
+
+
+def assert_readable(ax):
+    """Labelled axes, a legend, and no two labelled lines that differ only in colour."""
+    ax.figure.canvas.draw()
+    assert ax.get_xlabel()
+    assert ax.get_ylabel()
+    assert ax.get_legend().get_texts()
+    lines = [line for line in ax.lines if not line.get_label().startswith("_")]
+    looks = {(line.get_linestyle(), line.get_marker(), line.get_linewidth()) for line in lines}
+    assert len(looks) == len(lines)
+    pyplot.close(ax.figure)

@@ -83,7 +83,9 @@ def test_short_runs_handle_the_model(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize("method", [db.Laplace(), db.SWAG()], ids=lambda m: type(m).__name__)
+@pytest.mark.parametrize(
+    "method", [db.Laplace(), db.SWAG(), db.Subspace()], ids=lambda m: type(m).__name__
+)
 def test_defaults_handle_the_model_without_a_warning(name, method, tmp_path):
     assert assert_handled(name, method, tmp_path)[2].epistemic.mean() > 1e-6
 

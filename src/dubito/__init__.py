@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from dubito import exact, likelihoods, optim, priors
+    from dubito import exact, geometry, likelihoods, optim, priors, studies
     from dubito.checks import Check
     from dubito.errors import FitError, InputError, TrustWarning
     from dubito.evaluation import evaluate
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
         Ensemble,
         Laplace,
         MCDropout,
+        Subspace,
     )
     from dubito.predictive import Predictive
 
@@ -47,20 +48,24 @@ __all__ = [
     "MCDropout",
     "Posterior",
     "Predictive",
+    "Subspace",
     "TrustWarning",
     "evaluate",
     "exact",
     "fit",
+    "geometry",
     "likelihoods",
     "load",
     "optim",
     "priors",
+    "studies",
 ]
 
 # Names are imported on first use, so that `dubito --help` answers without torch.
 _HOMES = {
     **dict.fromkeys(("HMC", "MAP", "MCLMC", "NUTS", "SGMCMC", "SMC", "SWA", "SWAG"), "methods"),
     **dict.fromkeys(("VI", "EllipticalSlice", "Ensemble", "Laplace", "MCDropout"), "methods"),
+    "Subspace": "methods",
     "Check": "checks",
     "FitError": "errors",
     "InputError": "errors",

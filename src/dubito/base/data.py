@@ -1,7 +1,7 @@
 """Data in any accepted form, as batches that can be gone through again and again."""
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -105,11 +105,25 @@ class Data:
                 rest.append(part.take(order[part.rows // every :]))
             else:
                 (rest if index % every else apart).append(part)
-        return self._holding(rest, size), self._holding(apart, size)
+        return self.holding(rest, size), self.holding(apart, size)
 
-    def _holding(self, parts: list[Batch], size: int) -> "Data":
+    def sampled(self, share: float, size: int | None) -> "Data":
+        """About that share of the rows, in memory. With a size, mixed into fixed batches."""
+        kept: list[Batch] = []
+        for batch in self.batches(shuffle=True):
+            if not batch.divisible:
+                kept += [batch] if not kept or torch.rand(()) < share else []
+            elif (chosen := torch.rand(batch.rows) < share).any():
+                kept.append(batch.take(chosen.nonzero()[:, 0]))
+        if size is None:
+            return self.holding(join(kept))
+        mixed = self.holding(join(kept), size).batches(shuffle=True)
+        return self.holding([batch for batch in mixed if batch.rows > 1 or not batch.divisible])
+
+    def holding(self, parts: Sequence[Batch], size: int | None = None) -> "Data":
+        """Other rows, in batches of this size or of ours."""
         data = Data([], self._placement, self.batch_size, self.name)
-        data._parts, data._size = parts, size
+        data._parts, data._size = list(parts), size or self._size
         return data
 
 

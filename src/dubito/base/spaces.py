@@ -56,4 +56,10 @@ class Affine(Space):
         return self.origin + coordinates @ self.basis.T
 
     def coordinates(self, weights: Tensor) -> Tensor:
-        return torch.linalg.lstsq(self.basis, (weights - self.origin).T).solution.T
+        return (weights - self.origin) @ self.readers().T
+
+    def readers(self) -> Tensor:
+        """The basis's pseudo-inverse `(K, D)`."""
+        gram = sum(part.double().T @ part.double() for part in self.basis.split(2**18))
+        assert isinstance(gram, Tensor)
+        return torch.linalg.pinv(gram, hermitian=True).to(self.basis) @ self.basis.T

@@ -10,7 +10,14 @@ from torch import Tensor
 from dubito.base.batches import Batch, Inputs
 from dubito.curvature import whitening
 from dubito.curvature.blocks import Block, diagonalised
-from dubito.curvature.slopes import Layer, Point, Signals, keep_rows_apart, plain_kernels
+from dubito.curvature.slopes import (
+    Layer,
+    PlainWeightNorm,
+    Point,
+    Signals,
+    keep_rows_apart,
+    plain_kernels,
+)
 from dubito.likelihoods import Likelihood
 
 Structure = Literal["kfac", "diag", "full"]
@@ -200,7 +207,8 @@ class Estimator:
         flat = torch.cat([p.flatten() for p in own.values()]).detach().requires_grad_()
         parts = zip(own.items(), flat.split([p.numel() for p in own.values()]), strict=True)
         with plain_kernels(), point.holding({name: part.view_as(p) for (name, p), part in parts}):
-            outputs = point.network.run(batch.inputs)[None]
+            with PlainWeightNorm():
+                outputs = point.network.run(batch.inputs)[None]
             nll = -request.likelihood.log_prob(outputs, batch.targets, request.log_noise).sum()
             (gradient,) = torch.autograd.grad(nll, flat, create_graph=True)
             rows = (torch.autograd.grad(one, flat, retain_graph=True)[0] for one in gradient)

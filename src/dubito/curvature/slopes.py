@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
 
 from dubito.base.batches import Inputs
 from dubito.network import Network, engines, trials
@@ -61,6 +62,16 @@ def plain_kernels() -> Iterator[None]:
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fast)
+
+
+class PlainWeightNorm(TorchFunctionMode):
+    """For second derivatives, in which torch's own operation takes the norm for a constant."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch._weight_norm and len(args) == 3:
+            direction, length, axis = args
+            return direction * length / torch.norm_except_dim(direction, 2, axis)
+        return func(*args, **kwargs or {})
 
 
 @dataclass(frozen=True)

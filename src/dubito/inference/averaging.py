@@ -1,15 +1,16 @@
 """SGD at a constant rate, and the posterior that its iterates describe."""
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from dubito.base.batches import Inputs
-from dubito.base.run import Run
+from dubito.base.batches import Batch, Inputs
+from dubito.base.run import Run, seeded
+from dubito.errors import FitError
 from dubito.inference import fit_checks
 from dubito.inference.beliefs import Belief, Empirical, Outputs
 from dubito.inference.draws import Draws
@@ -17,12 +18,11 @@ from dubito.inference.problem import Problem
 from dubito.inference.target import Target
 from dubito.inference.training import endless, log_likelihood
 from dubito.network import Network
-from dubito.samplers.iterates import LowRank
+from dubito.samplers.iterates import LowRank, Moments
 
-MOMENTUM = 0.9
+MOMENTUM, EPOCHS = 0.9, 30
 _RATES = [10 ** (power / 2) for power in range(-12, 1)]
 _TRIAL_STEPS = 40
-TRIAL_WORK = len(_RATES) * _TRIAL_STEPS
 #: The share of the model's gain over a constant that SGD's jitter may cost on training rows.
 _TOLERATED_LOSS = 0.1
 
@@ -30,12 +30,14 @@ _TOLERATED_LOSS = 0.1
 class Descent:
     """SGD with momentum on the mean loss, the prior being its weight decay. The noise is fixed."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(
+        self, problem: Problem, momentum: float = MOMENTUM, batches: Iterator[Batch] | None = None
+    ) -> None:
         self._problem, self._target = problem, Target(problem, problem.flat_prior(), for_mode=True)
         self._position = self._target.position(problem.starts)
         self._velocity = torch.zeros_like(self._position)
         self._buffers = {name: values.clone() for name, values in problem.starts.buffers.items()}
-        self._batches = endless(problem)
+        self._momentum, self._batches = momentum, batches or endless(problem)
 
     def advance(self, steps: int, rate: float, show: Callable[[int], None]) -> Draws:
         size = self._problem.network.layout.size
@@ -43,13 +45,54 @@ class Descent:
             gradient = self._target.minibatch_gradient(
                 self._position, self._buffers, next(self._batches)
             )
-            self._velocity.mul_(MOMENTUM).add_(gradient, alpha=1 / self._problem.rows)
+            self._velocity.mul_(self._momentum).add_(gradient, alpha=1 / self._problem.rows)
             self._position[:, :size] += rate * self._velocity[:, :size]
             show(1)
         return self._target.draws(self._position, self._buffers).map(torch.clone)
 
 
-def largest_safe_rate(problem: Problem, show: Callable[[int], None]) -> float:
+def trajectory(
+    problem: Problem,
+    run: Run,
+    rank: int,
+    *,
+    epochs: int | None,
+    learning_rate: float | None,
+    start: int | None = None,
+    initial_rate: float | None = None,
+) -> tuple[Moments, float]:
+    """A snapshot after each epoch from `start` on, and the rate. The settings are `SWA`'s."""
+    steps = problem.batches if epochs else min(200, max(10, problem.batches))
+    epochs = epochs or EPOCHS
+    start = min(epochs // 3, epochs - 2) if start is None else start
+
+    def collect(rate: float) -> Moments | None:
+        descent, moments = Descent(problem), Moments.empty(problem.starts.weights[0], rank)
+        with run.stage("Averaging", epochs * steps) as show:
+            for epoch in range(epochs):
+                current = schedule(epoch, start, initial_rate or rate, rate)
+                weights = descent.advance(steps, current, show).weights[0]
+                if not weights.square().sum().isfinite():
+                    return None
+                if epoch >= start:
+                    moments.add(weights)
+        return moments
+
+    with seeded(run.child("batches").seed, problem.network.placement.device):
+        rate = learning_rate or largest_safe_rate(problem, run)
+        # A rate that passed its short trial may still diverge in the long run.
+        for factor in (1,) if learning_rate else (1, 0.3, 0.1):
+            if moments := collect(factor * rate):
+                return moments, factor * rate
+    raise FitError(f"SGD diverged at a learning rate of {factor * rate:.2g}. Lower learning_rate.")
+
+
+def largest_safe_rate(problem: Problem, run: Run) -> float:
+    with run.stage("Finding a learning rate", len(_RATES) * _TRIAL_STEPS) as show:
+        return _largest_safe_rate(problem, show)
+
+
+def _largest_safe_rate(problem: Problem, show: Callable[[int], None]) -> float:
     """The posterior widens with the rate, so take the largest that keeps the model's quality."""
     rows = fit_checks.some_rows(problem.sample, 512)
     per_row = sum(int(problem.likelihood.observed(b.targets).sum()) for b in rows) / sum(
@@ -86,6 +129,22 @@ def schedule(epoch: int, start: int, initial: float, final: float) -> float:
     return initial + share * (final - initial)
 
 
+def batch_norms(problem: Problem) -> list[str]:
+    """The layers whose running statistics belong to a point in weight space."""
+    return [
+        path
+        for path, part in problem.network.module.named_modules()
+        if f"{path}.running_mean".lstrip(".") in problem.starts.buffers
+        and part not in problem.network.frozen_statistics
+    ]
+
+
+def at(problem: Problem, point: Draws, run: Run) -> Draws:
+    """One point, with the BatchNorm statistics and the noise level that suit its weights."""
+    problem = replace(problem, starts=point)
+    return problem.with_fitted_noise(with_own_statistics(problem, point, run))
+
+
 @torch.no_grad()
 def with_own_statistics(problem: Problem, draws: Draws, run: Run) -> Draws:
     """Give each the buffers of its start, and BatchNorm statistics from a pass over the data."""
@@ -93,12 +152,7 @@ def with_own_statistics(problem: Problem, draws: Draws, run: Run) -> Draws:
     buffers = {name: own.repeat_interleave(each, 0) for name, own in problem.starts.buffers.items()}
     draws = Draws(draws.weights, draws.log_noise, buffers)
     network = problem.network
-    norms: list[Any] = [
-        part
-        for path, part in network.module.named_modules()
-        if f"{path}.running_mean".lstrip(".") in draws.buffers
-        and part not in network.frozen_statistics
-    ]
+    norms: list[Any] = [network.module.get_submodule(path) for path in batch_norms(problem)]
     if norms:
         with run.stage("BatchNorm statistics", len(draws)) as show:
             for index in range(len(draws)):

@@ -1,7 +1,7 @@
 """Points of a posterior."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -31,6 +31,11 @@ class Draws:
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Draws":
         return Draws.from_tensors({name: change(value) for name, value in self.tensors().items()})
+
+    def at(self, weights: Tensor) -> "Draws":
+        """Other weights `(S, D)`, each with the noise and the buffers of the first of these."""
+        rest = Draws(self.weights[:1, :0], self.log_noise, self.buffers)
+        return replace(rest[torch.zeros(len(weights), dtype=torch.long)], weights=weights)
 
     def where(self, keep: Tensor, other: "Draws") -> "Draws":
         """These draws where `keep` is true, and the other's elsewhere."""

@@ -17,7 +17,7 @@ from dubito.errors import InputError
 from dubito.inference import examination
 from dubito.inference.draws import Draws
 from dubito.inference.flat_prior import DEFAULT_PRIOR, FlatPrior, PriorChoice, completed
-from dubito.likelihoods import Likelihood, as_likelihood
+from dubito.likelihoods import Gaussian, Likelihood, as_likelihood
 from dubito.network import Network, trials
 from dubito.network.architecture import Architecture
 from dubito.network.layout import tensors_of
@@ -165,11 +165,21 @@ class Problem:
         fitted = _start(self.network, self.likelihood, self.sample, state, list(draw.buffers))
         return replace(draw, log_noise=fitted.log_noise)
 
+    def with_fixed_noise(self) -> "Problem":
+        """Gaussian noise as a given, at the level that the starts have."""
+        log_noise = self.starts.log_noise
+        if type(self.likelihood) is not Gaussian or not log_noise.numel():
+            return self
+        likelihood = Gaussian(noise_sd=log_noise.mean(0).exp().tolist())
+        return replace(
+            self, likelihood=likelihood, starts=replace(self.starts, log_noise=log_noise[:, :0])
+        )
+
     def starting_point(self, index: int, run: Run, *, redraw: bool) -> Draws:
         """A listed model; or the model itself for the first, and fresh weights for the rest."""
         if index < len(self.starts):
             return self.starts[index : index + 1]
-        if not redraw:
+        if not redraw or self.region is not None:
             return self.starts[:1]
         with seeded(run.child("redraw", index).seed, self.network.placement.device):
             state = self.network.redrawn()

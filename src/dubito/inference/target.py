@@ -122,6 +122,24 @@ class Target:
             value, slope = self._in_torch(point, buffers, self.problem.data.whole)
         return scale * value + self.log_prior(position), self._chained(position, slope.mul_(scale))
 
+    def value(self, position: Tensor) -> Tensor:
+        """The log density alone."""
+        problem = self.problem
+        if self._fused_likelihood or problem.row_weights is not None:
+            return self(position)[0]
+        weights, log_noise = self._point(position).tensor_split([problem.network.layout.size], 1)
+        buffers = {name: b.expand(len(weights), *b.shape[1:]) for name, b in self._buffers.items()}
+        total = self.log_prior(position)
+        for batch in problem.data.whole:
+            for chains, rows in problem.network.pieces(len(weights), batch.inputs):
+                piece, own = batch.take(rows), {name: b[chains] for name, b in buffers.items()}
+                outputs = problem.network.outputs(weights[chains], own, piece.inputs)
+                terms = problem.likelihood.log_prob(outputs, piece.targets, log_noise[chains])
+                total[chains] += self.likelihood_scale * terms.flatten(1).sum(
+                    1, dtype=torch.float64
+                )
+        return total
+
     def minibatch_gradient(
         self, position: Tensor, buffers: Mapping[str, Tensor], batch: Batch
     ) -> Tensor:

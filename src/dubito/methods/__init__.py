@@ -10,6 +10,7 @@ from dubito.methods.mclmc import MCLMC
 from dubito.methods.method import Method
 from dubito.methods.sgmcmc import SGMCMC
 from dubito.methods.smc import SMC
+from dubito.methods.subspace import Subspace
 from dubito.methods.swag import SWA, SWAG
 from dubito.methods.vi import VI
 
@@ -28,4 +29,5 @@ __all__ = [
     "Laplace",
     "MCDropout",
     "Method",
+    "Subspace",
 ]

@@ -41,6 +41,7 @@ class ChainMethod(Method):
     epochs: int | None = None
     learning_rate: float | None = None
     temperature: float = 1.0
+    likelihood_temperature: float = 1.0
     redraw: bool = True
 
     _remedy = "Try more chains, or a likelihood with heavier tails."
@@ -49,7 +50,7 @@ class ChainMethod(Method):
         self._whole("chains", "draws", "thin", at_least=1)
         self._flag("redraw")
         self._whole("warmup", "epochs", at_least=0)
-        self._real("learning_rate", "temperature", above=0)
+        self._real("learning_rate", "temperature", "likelihood_temperature", above=0)
 
     @abstractmethod
     def _sample(self, target: Target, position: Tensor, draws: int, run: Run) -> Sampled: ...
@@ -74,10 +75,17 @@ class ChainMethod(Method):
             [problem.starting_point(i, run, redraw=self.redraw) for i in range(count)]
         )
         mode = Target(problem, flat, buffers=starts.buffers, for_mode=True, threads=run.threads)
-        starts, _ = train(mode, starts, run, epochs=self.epochs, learning_rate=self.learning_rate)
+        # A subspace is laid around weights that are trained already.
+        epochs = self.epochs or 0 if problem.region else self.epochs
+        starts, _ = train(mode, starts, run, epochs=epochs, learning_rate=self.learning_rate)
 
         target = Target(
-            problem, flat, buffers=starts.buffers, temperature=self.temperature, threads=run.threads
+            problem,
+            flat,
+            buffers=starts.buffers,
+            temperature=self.temperature,
+            likelihood_temperature=self.likelihood_temperature,
+            threads=run.threads,
         )
         position = target.position(starts)
         value, gradient = target(position)

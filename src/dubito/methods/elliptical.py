@@ -32,13 +32,25 @@ class EllipticalSlice(ChainMethod):
         if target.size <= _MAX_CURVED:
             rounds = 4 if target.size <= 100 else 1
             frame = Frame.at_mode(target, position, target.prior_precision, rounds)
-        kernel = Elliptical(frame.pulled_back(target))
+        frames = [frame]
+        if target.problem.region is not None:
+            # Every other ellipse is the prior's, which reaches all parts of a bent valley.
+            frames.append(Frame(0 * position, target.prior_precision.rsqrt().expand_as(position)))
+        kernels = [Elliptical(lambda z, own=own: target.value(own(z))) for own in frames]  # type: ignore[misc]
         noise = chain_noise(run.seeds("chain", len(position)), position.device)
+        kernel = kernels[0]
         state = kernel.init(0 * position, noise)
         kept = position.new_empty(len(position), draws, target.size)
         tries = position.new_zeros(len(position), draws)
         with run.stage("Sampling", warmup + draws * thin) as show:
             for step in range(-warmup, draws * thin):
+                if len(frames) > 1:
+                    position, frame, kernel = (
+                        frame(state.position),
+                        frames[step % 2],
+                        kernels[step % 2],
+                    )
+                    state = kernel.init(frame.coordinates(position), noise)
                 state, count = kernel.step(state, noise)
                 if step >= 0:
                     kept[:, step // thin] = frame(state.position)

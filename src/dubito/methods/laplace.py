@@ -18,7 +18,6 @@ from dubito.inference.problem import Problem
 from dubito.inference.selection import chosen_weights
 from dubito.inference.target import Target
 from dubito.inference.training import train
-from dubito.likelihoods import Gaussian
 from dubito.methods.method import Method
 
 #: The exact Hessian takes a backward pass for each weight.
@@ -125,14 +124,11 @@ class Laplace(Method):
 
 
 def _refitted(problem: Problem, tuned: NetworkPosterior, run: Run) -> Problem:
-    likelihood, points = problem.likelihood, tuned.draws
-    if points.log_noise.numel():
-        likelihood = Gaussian(noise_sd=points.log_noise[0].exp().tolist())
-    start = replace(points, log_noise=points.log_noise[:, :0])
-    fixed = replace(problem, likelihood=likelihood, starts=start, validation=None)
+    points = tuned.draws
+    fixed = replace(problem, starts=points, validation=None).with_fixed_noise()
     prior = FlatPrior.over(problem.network.layout, tuned.prior)
     target = Target(fixed, prior, for_mode=True, threads=run.threads)
-    trained, _ = train(target, start, run, epochs=None, learning_rate=None)
+    trained, _ = train(target, fixed.starts, run, epochs=None, learning_rate=None)
     return replace(problem, starts=replace(trained, log_noise=points.log_noise))
 
 

@@ -58,6 +58,8 @@ def trained_start(problem: Problem, index: int, run: Run) -> Draws:
     A tiny model is always trained, since that is cheap and it may beat a constant by luck.
     """
     problem = replace(problem, starts=problem.starting_point(index, run, redraw=True))
+    if problem.region is not None:
+        return problem.starts
     verdicts = [check.verdict for check in fit_checks.looks_trained(problem)]
     if problem.network.layout.size > TINY:
         if verdicts == ["ok"]:

@@ -34,6 +34,7 @@ class MCLMC(ChainMethod):
         epochs: Of the warm start, as for `MAP`; 0 skips it.
         learning_rate: Of the warm start, as for `MAP`.
         temperature: Samples exp(-U/temperature): 1 is Bayes, and less is a cold posterior.
+        likelihood_temperature: Divides the log-likelihood alone; above 1 the prior counts for more.
         redraw: Start every chain but the first from fresh weights. Turn it off for a
             pretrained model.
         energy_variance: The step size is tuned to this mean squared energy error per parameter.

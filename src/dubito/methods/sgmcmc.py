@@ -59,6 +59,7 @@ class SGMCMC(Method):
         learning_rate: As for SGD on the mean loss. None finds the largest that is accurate.
         momentum: SGD's; 0 gives SGLD.
         temperature: Samples exp(-U/temperature): 1 is Bayes, and less is a cold posterior.
+        likelihood_temperature: Divides the log-likelihood alone; above 1 the prior counts for more.
         cyclical: Between two draws the step falls along a cosine, so draws have little bias.
         precondition: Give each tensor a mass, by the size of its gradients in warm-up.
         redraw: Train every chain but the first from fresh weights. Turn it off for a
@@ -73,6 +74,7 @@ class SGMCMC(Method):
     learning_rate: float | None = None
     momentum: float = 0.9
     temperature: float = 1.0
+    likelihood_temperature: float = 1.0
     cyclical: bool = True
     precondition: bool = True
     redraw: bool = True
@@ -80,7 +82,7 @@ class SGMCMC(Method):
     def __post_init__(self) -> None:
         self._whole("chains", "draws", "thin", "epochs", at_least=1)
         self._whole("warmup", at_least=0)
-        self._real("learning_rate", "temperature", above=0)
+        self._real("learning_rate", "temperature", "likelihood_temperature", above=0)
         self._real("momentum", above=-1e-300, below=1)
         self._flag("cyclical", "precondition", "redraw")
         if self.epochs and self.thin:
@@ -105,7 +107,11 @@ class SGMCMC(Method):
             problem.network.layout, starts[0].weights
         )
         target = Target(
-            problem, problem.flat_prior(prior), buffers=problem.starts.buffers, threads=run.threads
+            problem,
+            problem.flat_prior(prior),
+            buffers=problem.starts.buffers,
+            likelihood_temperature=self.likelihood_temperature,
+            threads=run.threads,
         )
         tensors = Tensors(problem.tensor_sizes())
         frame = linear_frame(target) if self.precondition and not self.learning_rate else None

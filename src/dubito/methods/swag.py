@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from dubito.base.memory import require_memory
 from dubito.base.run import Run, seeded
 from dubito.checks import Check, judge
-from dubito.errors import FitError, InputError
+from dubito.errors import InputError
 from dubito.inference import averaging, fit_checks
 from dubito.inference.draws import Draws
 from dubito.inference.flat_prior import DEFAULT_PRIOR
@@ -15,8 +15,6 @@ from dubito.inference.problem import Problem
 from dubito.inference.target import Target
 from dubito.methods.method import Method
 from dubito.samplers.iterates import Moments
-
-_EPOCHS = 30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +30,7 @@ class _Averaging(Method):
         self._whole("epochs", at_least=2)
         self._whole("start", at_least=0)
         self._real("learning_rate", "initial_rate", above=0)
-        if (self.start or 0) > (self.epochs or _EPOCHS) - 2:
+        if (self.start or 0) > (self.epochs or averaging.EPOCHS) - 2:
             raise InputError(
                 f"start is {self.start}, which leaves fewer than two epochs to average."
             )
@@ -46,53 +44,31 @@ class _Averaging(Method):
 
     def _fit(self, problem: Problem, run: Run) -> NetworkPosterior:
         problem.require_one_model(type(self).__name__)
-        with seeded(run.child("batches").seed, problem.network.placement.device):
-            rate = self.learning_rate
-            if rate is None:
-                with run.stage("Finding a learning rate", averaging.TRIAL_WORK) as show:
-                    rate = averaging.largest_safe_rate(problem, show)
-            # A rate that passed its short trial may still diverge in the long run.
-            for factor in (1, 0.3, 0.1) if self.learning_rate is None else (1,):
-                if moments := self._collect(problem, factor * rate, run):
-                    posterior = self._from_moments(problem, moments, run)
-                    rate *= factor
-                    finding = f"SGD took {moments.count} snapshots at a rate of {rate:.2g}."
-                    used = Check("learning_rate", rate, "ok", finding)
-                    damage = fit_checks.kept_quality(problem, posterior.draws[:8])
-                    damage += fit_checks.learned_by_heart(problem, posterior.draws)
-                    return replace(posterior, checks=(used, *posterior.checks, *damage))
-        raise FitError(
-            f"SGD diverged at a learning rate of {factor * rate:.2g}. Lower learning_rate."
+        moments, rate = averaging.trajectory(
+            problem,
+            run,
+            self._rank,
+            epochs=self.epochs,
+            start=self.start,
+            learning_rate=self.learning_rate,
+            initial_rate=self.initial_rate,
         )
-
-    def _collect(self, problem: Problem, rate: float, run: Run) -> Moments | None:
-        epochs = self.epochs or _EPOCHS
-        start = min(epochs // 3, epochs - 2) if self.start is None else self.start
-        steps = problem.batches if self.epochs else min(200, max(10, problem.batches))
-        descent, moments = (
-            averaging.Descent(problem),
-            Moments.empty(problem.starts.weights[0], self._rank),
-        )
-        with run.stage("Averaging", epochs * steps) as show:
-            for epoch in range(epochs):
-                current = averaging.schedule(epoch, start, self.initial_rate or rate, rate)
-                weights = descent.advance(steps, current, show).weights[0]
-                if not weights.square().sum().isfinite():
-                    return None
-                if epoch >= start:
-                    moments.add(weights)
-        return moments
+        with seeded(run.child("statistics").seed, problem.network.placement.device):
+            posterior = self._from_moments(problem, moments, run)
+        finding = f"SGD took {moments.count} snapshots at a rate of {rate:.2g}."
+        used = Check("learning_rate", rate, "ok", finding)
+        damage = fit_checks.kept_quality(problem, posterior.draws[:8])
+        damage += fit_checks.learned_by_heart(problem, posterior.draws)
+        return replace(posterior, checks=(used, *posterior.checks, *damage))
 
     def _at_the_mean(self, problem: Problem, moments: Moments, run: Run) -> NetworkPosterior:
-        centre = replace(problem.starts, weights=moments.mean[None])
-        centre = averaging.with_own_statistics(problem, centre, run)
         return NetworkPosterior(
             method=self,
             likelihood=problem.likelihood,
             prior=problem.prior or DEFAULT_PRIOR,
             engine=Target(problem, problem.flat_prior()).minibatch_engine(),
             network=problem.network,
-            draws=problem.with_fitted_noise(centre),
+            draws=averaging.at(problem, problem.starts.at(moments.mean[None]), run),
         )
 
 

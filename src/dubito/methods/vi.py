@@ -61,7 +61,9 @@ class VI(Method):
     def _fit(self, problem: Problem, run: Run) -> NetworkPosterior:
         problem.require_one_model("VI")
         size = sum(problem.tensor_sizes().values())
-        draws = self.draws or min(1000, max(32, 2**16 // size * 2))
+        draws = self.draws or min(
+            1000, max(32, 2**16 // max(size, problem.network.layout.size) * 2)
+        )
         self._require_room(problem, size, draws)
         problem = replace(problem, starts=trained_start(problem, 0, run))
         tunes = self.kl_weight is None and problem.prior is None

@@ -5,13 +5,14 @@ over that t. So it is exact for any density, and fast in a `Frame` that fits it.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from dubito.samplers.kernel import Kernel, LogDensity, Noise, uniform
+from dubito.samplers.kernel import Kernel, Noise, uniform
 
 _DOF = 5
 #: By then the bracket has shrunk to nothing, and the chain stays where it is.
@@ -28,7 +29,8 @@ class State(NamedTuple):
 class Elliptical(Kernel[State, Tensor]):
     """The info is each chain's number of tries."""
 
-    log_density: LogDensity
+    #: It needs no gradient.
+    log_density: Callable[[Tensor], Tensor]
 
     def init(self, position: Tensor, noise: Noise) -> State:
         return State(position, self._log_ratio(position))
@@ -60,4 +62,4 @@ class Elliptical(Kernel[State, Tensor]):
     def _log_ratio(self, position: Tensor) -> Tensor:
         square = position.square().sum(1, dtype=torch.float64)
         log_t = -(_DOF + position.shape[1]) / 2 * (square / _DOF).log1p()
-        return self.log_density(position)[0] - log_t
+        return self.log_density(position) - log_t

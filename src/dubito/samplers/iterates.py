@@ -34,6 +34,16 @@ class Moments:
         if self.rank:
             self.deviations = [*self.deviations, snapshot - self.mean][-self.rank :]
 
+    def principal(self) -> tuple[Tensor, Tensor]:
+        """The falling eigenvalues of D Dᵀ/(K - 1), and its eigenvectors times their roots."""
+        deviations = torch.stack(self.deviations).div_(math.sqrt(max(1, len(self.deviations) - 1)))
+        parts = [part.double() @ part.double().T for part in deviations.split(2**18, dim=1)]
+        values, mixes = torch.linalg.eigh(torch.stack(parts).sum(0).cpu())
+        real = (
+            values > values[-1] * (30 * torch.finfo(deviations.dtype).eps) ** 2 + 1e-14 * values[-1]
+        )
+        return values[real].flip(0), mixes.T[real].flip(0).to(deviations) @ deviations
+
     def gaussian(self, scale: float) -> "LowRank":
         """N(mean, scale (diag v + D Dᵀ/(K - 1))), with K the number of deviations held."""
         sd = (scale * (self.squares / self.count).clamp_min(1e-30)).sqrt()

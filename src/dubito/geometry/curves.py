@@ -1,0 +1,99 @@
+"""A path of low loss between two trained models."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from dubito.base.run import Run, seeded
+from dubito.base.settings import real_number, whole_number
+from dubito.errors import InputError
+from dubito.inference import averaging, curves, landscape
+from dubito.inference.flat_prior import PriorChoice
+from dubito.likelihoods import Likelihood
+from dubito.network.modules import Output
+from dubito.plots import style
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+@dataclass(frozen=True, eq=False)
+class Curve:
+    """Attributes:
+    barrier, line_barrier: The highest loss on the way, above that of the worse end.
+    loss, line_loss: The NLL per row at each `t`, on the curve and on the straight line.
+    """
+
+    barrier: float
+    line_barrier: float
+    t: Tensor = field(repr=False)
+    loss: Tensor = field(repr=False)
+    line_loss: Tensor = field(repr=False)
+    _state_at: Callable[[float], dict[str, Tensor]] = field(repr=False)
+
+    def state_dict(self, t: float) -> dict[str, Tensor]:
+        """The model at `t`, from 0 to 1. BatchNorm statistics take a pass over the data."""
+        return self._state_at(real_number("t", t))
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        ax = style.axis(
+            ax, "From the first model (0) to the second (1)", "Training NLL (nats per row)"
+        )
+        ax.plot(self.t, self.loss, label="the curve", **style.line(0, marked=True))
+        ax.plot(self.t, self.line_loss, label="the straight line", **style.line(1, marked=True))
+        return style.legend(ax)
+
+
+def curve(
+    models: Sequence[nn.Module],
+    data: Any,
+    *,
+    likelihood: str | Likelihood,
+    prior: PriorChoice | None = None,
+    epochs: int | None = None,
+    learning_rate: float | None = None,
+    points: int = 21,
+    batch_size: int | None = None,
+    output: Output = None,
+    seed: int = 0,
+    progress: bool | None = None,
+) -> Curve:
+    """Train the bend of a quadratic Bézier curve, whose ends stay fixed (Garipov et al. 2018).
+
+    Args:
+        models: Two, trained, of one architecture.
+        prior: A normal one acts as weight decay along the curve.
+        epochs, learning_rate: As for `MAP`.
+        points: At which the loss is then taken.
+    """
+    if not isinstance(models, list | tuple) or len(models) != 2:
+        raise InputError("a curve joins two models. Give them as a list: [first, second].")
+    t = torch.linspace(0, 1, whole_number("points", points, at_least=3), dtype=torch.float64)
+    epochs = None if epochs is None else whole_number("epochs", epochs, at_least=1)
+    if learning_rate is not None:
+        learning_rate = real_number("learning_rate", learning_rate, above=0)
+    options = {"prior": prior, "batch_size": batch_size, "output": output}
+    with landscape.posed(models, data, likelihood, seed, progress, **options) as (problem, run):
+        problem = problem.with_fixed_noise()
+        path = curves.connect(
+            landscape.as_given(problem), run, epochs=epochs, learning_rate=learning_rate
+        )
+        problem = replace(problem, prior=None, starts=problem.starts[:1])
+        with run.stage("Loss", 2 * points) as show:
+            bent = landscape.losses(problem, map(path, t.tolist()), show) / problem.rows
+            line = (path.first.lerp(path.second, share) for share in t.tolist())
+            straight = landscape.losses(problem, line, show) / problem.rows
+
+    def state_at(share: float) -> dict[str, Tensor]:
+        with seeded(0, path.first.device):
+            point = problem.starts.at(path(share)[None])
+            point = averaging.with_own_statistics(problem, point, Run())
+        return problem.network.state_dict(point.weights[0], point.buffers_of(0))
+
+    ends = bent[[0, -1]].max()
+    return Curve(
+        (bent.max() - ends).item(), (straight.max() - ends).item(), t, bent, straight, state_at
+    )

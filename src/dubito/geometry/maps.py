@@ -1,0 +1,117 @@
+"""The posterior of a subspace, as a map with its draws on it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from dubito.base.settings import whole_number
+from dubito.errors import InputError
+from dubito.geometry import projection
+from dubito.inference import landscape
+from dubito.inference.posterior import Posterior
+from dubito.inference.subspace import InSubspace
+from dubito.plots import style
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+@dataclass(frozen=True, eq=False)
+class PosteriorMap:
+    """Attributes:
+    grid: `(2, points)`: the two coordinates. Any others are held at the draws' mean.
+    log_density: `[i, j]` is at `grid[0, i]` and `grid[1, j]`; its highest value is 0.
+    draws: `(draws, 2)`.
+    others: The mean and covariance of each other posterior, projected onto these coordinates.
+    """
+
+    directions: tuple[int, int]
+    likelihood_temperature: float
+    grid: Tensor = field(repr=False)
+    log_density: Tensor = field(repr=False)
+    draws: Tensor = field(repr=False)
+    others: Mapping[str, tuple[Tensor, Tensor]] = field(repr=False)
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        x, y = (f"Coordinate {index} (lengths of its basis vector)" for index in self.directions)
+        title = (
+            f"Subspace posterior at a likelihood temperature of {self.likelihood_temperature:.3g}"
+        )
+        ax = style.axis(ax, x, y, title)
+        style.contours(
+            ax, self.grid[0], self.grid[1], -self.log_density, "Log density below its peak (nats)"
+        )
+        ax.plot(*self.draws.T, ".", color=style.INK, markersize=4, label="draws")
+        for index, (name, (mean, covariance)) in enumerate(self.others.items()):
+            style.ellipse(ax, mean, covariance, f"3σ of {name}", index)
+        return style.legend(ax, loc="upper right")
+
+
+def posterior_map(
+    posterior: Posterior,
+    data: Any,
+    *,
+    directions: Sequence[int] = (0, 1),
+    others: Mapping[str, Posterior] | None = None,
+    points: int = 21,
+    progress: bool | None = None,
+) -> PosteriorMap:
+    """The tempered log posterior over two coordinates of a `Subspace` posterior.
+
+    Args:
+        data: What it was fitted to.
+        others: Posteriors of the same model by name, such as SWAG's, whose 3σ regions are shown.
+        points: In each direction. Each takes a pass over the data, and one more for BatchNorm.
+    """
+    own = projection.of_weights(posterior)
+    if not isinstance(belief := own.belief, InSubspace):
+        raise InputError(f"a map needs a posterior of db.Subspace(), not of {own.method!r}.")
+    pair = [whole_number("a direction", index, at_least=0) for index in directions]
+    if len(pair) != 2 or pair[0] == pair[1] or max(pair) >= len(belief.basis):
+        raise InputError(
+            f"directions is {tuple(pair)}. Name two of the subspace's {len(belief.basis)}, from 0."
+        )
+    steps = torch.linspace(0, 1, whole_number("points", points, at_least=3), dtype=torch.float64)
+    if not isinstance(others := others or {}, Mapping):
+        raise InputError('others must map names to posteriors, as in {"SWAG": posterior}.')
+    readers = belief.space.readers()
+    seen = {
+        str(name): projection.moments(
+            projection.of_weights(other, own.network), belief.origin, readers[pair]
+        )
+        for name, other in others.items()
+    }
+    coordinates = belief.space.coordinates(own.draws.weights)
+    draws = coordinates[:, pair].double().cpu()
+    regions = [(draws.mean(0), draws.T.cov(correction=0)), *seen.values()]
+    ends = torch.cat(
+        [draws, *((m + s * c.diagonal().sqrt())[None] for m, c in regions for s in (-3.5, 3.5))]
+    )
+    grid = ends.amin(0)[:, None].lerp(ends.amax(0)[:, None], steps)
+    places = coordinates.mean(0).repeat(points**2, 1)
+    places[:, pair] = torch.cartesian_prod(*grid).to(places)
+
+    network = own.network
+    with landscape.posed(
+        network.module, data, own.likelihood, 0, progress, output=network.output
+    ) as (problem, run):
+        problem = replace(
+            problem, starts=replace(problem.starts, log_noise=own.draws.log_noise[:1])
+        )
+        with run.stage("Density", len(places)) as show:
+            nll = landscape.losses(
+                problem, (belief.origin + z @ belief.basis for z in places), show
+            )
+    squares = (places.double().cpu() / belief.prior_sd).square().sum(1)
+    log_density = (-nll / belief.likelihood_temperature - squares / 2).view(points, points)
+    return PosteriorMap(
+        (pair[0], pair[1]),
+        belief.likelihood_temperature,
+        grid,
+        log_density - log_density.max(),
+        draws,
+        seen,
+    )

@@ -1,0 +1,146 @@
+"""The eigenvalues of the loss's curvature."""
+
+import math
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from dubito.base.run import Run
+from dubito.base.settings import real_number, whole_number
+from dubito.curvature.lanczos import lanczos
+from dubito.curvature.products import Matrix
+from dubito.inference import landscape
+from dubito.inference.flat_prior import PriorChoice
+from dubito.inference.problem import Problem
+from dubito.likelihoods import Likelihood
+from dubito.network.modules import Output
+from dubito.plots import style
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+@dataclass(frozen=True, eq=False)
+class Spectrum:
+    """Attributes:
+    of: Which matrix of which loss, in words.
+    largest_error, smallest_error: A true eigenvalue lies within so much of each extreme.
+    trace: Estimated from the starts, so it is rough where a few eigenvalues make up most of it.
+    values, shares: The density as point masses, whose shares sum to 1.
+    """
+
+    of: str
+    largest: float
+    smallest: float
+    largest_error: float
+    smallest_error: float
+    trace: float
+    values: Tensor = field(repr=False)
+    shares: Tensor = field(repr=False)
+
+    def density(self, at: Any, width: float | None = None) -> Tensor:
+        """Smoothed by a Gaussian whose sd is `width`; None means 0.5% of the range."""
+        width = self._width if width is None else real_number("width", width, above=0)
+        offsets = (torch.as_tensor(at, dtype=torch.float64)[..., None] - self.values) / width
+        return (-offsets.square() / 2).exp() @ self.shares / (width * math.sqrt(2 * math.pi))
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        ax = style.axis(
+            ax, "Eigenvalue (nats per squared unit of weight)", "Density (log scale)", self.of
+        )
+        margin = 8 * self._width
+        at = torch.linspace(self.smallest - margin, self.largest + margin, 2000)
+        density = self.density(at)
+        floor = max(self.density(self.values).min().item() / 30, density.max().item() * 1e-10)
+        ax.semilogy(at, density.clamp_min(floor), label="spectral density", **style.line(0))
+        ax.axvline(self.largest, label=f"largest: {self.largest:.4g}", **style.line(1))
+        ax.axvline(self.smallest, label=f"smallest: {self.smallest:.4g}", **style.line(3))
+        ax.set_ylim(bottom=floor * 1.01)
+        return style.legend(ax, loc="upper center")
+
+    @property
+    def _width(self) -> float:
+        return 0.005 * max(self.largest - self.smallest, 0.1 * abs(self.largest), 1e-30)
+
+
+def spectrum(
+    model: nn.Module,
+    data: Any,
+    *,
+    likelihood: str | Likelihood,
+    matrix: Matrix = "hessian",
+    prior: PriorChoice | None = None,
+    per_row: bool = False,
+    steps: int = 100,
+    starts: int | None = None,
+    output: Output = None,
+    seed: int = 0,
+    progress: bool | None = None,
+) -> Spectrum:
+    """Of the summed NLL's curvature, by Lanczos's method; exact for up to `steps` weights.
+
+    Args:
+        matrix: "hessian", or "fisher", which is also the GGN and is never negative.
+        prior: Its curvature is added.
+        per_row: Of the mean loss, which is what an optimiser sees.
+        steps: Each is one pass over the data.
+        starts: Random starts, over which the density is averaged. None means 4 where a pass is
+            cheap, and otherwise 1.
+
+    >>> x = torch.tensor([[-1.0], [0.0], [1.0], [2.0], [3.0]])
+    >>> from dubito.likelihoods import Gaussian
+    >>> found = spectrum(nn.Linear(1, 1), (x, x), likelihood=Gaussian(noise_sd=0.5))
+    >>> f"{found.largest:.3f} {found.smallest:.3f}"
+    '68.284 11.716'
+    """
+    steps = whole_number("steps", steps, at_least=2)
+    starts = None if starts is None else whole_number("starts", starts, at_least=1)
+    with landscape.posed(model, data, likelihood, seed, progress, prior=prior, output=output) as (
+        problem,
+        run,
+    ):
+        landscape.require_one(problem)
+        values, errors, shares = _eigenvalues(problem, matrix, steps, starts, run)
+    if matrix == "fisher" and prior is None:
+        values = values.clamp_min(0)  # Only rounding makes one negative.
+    if per_row:
+        values, errors = values / problem.rows, errors / problem.rows
+    name = landscape.loss_name(problem) + (", per row" if per_row else "")
+    order = values.argsort()
+    values, errors, shares = values[order], errors[order], shares[order]
+    return Spectrum(
+        f"{'Hessian' if matrix == 'hessian' else 'Fisher matrix'} of the {name}",
+        values[-1].item(),
+        values[0].item(),
+        errors[-1].item(),
+        errors[0].item(),
+        problem.network.layout.size * (shares @ values).item(),
+        values,
+        shares,
+    )
+
+
+def _eigenvalues(
+    problem: Problem, matrix: Matrix, steps: int, starts: int | None, run: Run
+) -> tuple[Tensor, Tensor, Tensor]:
+    weights = problem.starts.weights[0]
+    if len(weights) <= steps:
+        values, _ = landscape.eigenpairs(problem, matrix, steps, run)
+        return values, torch.zeros_like(values), torch.full_like(values, 1 / len(values))
+    first = problem.sample[0]
+    work = problem.rows * (len(weights) + problem.network.activations(first.inputs) / first.rows)
+    starts, product = starts or (4 if work < 2**23 else 1), landscape.products(problem, matrix)
+    with run.stage("Lanczos", starts * steps) as show:
+        found = [
+            lanczos(
+                product, landscape.random_direction(weights, run.child("start", i)), steps, show
+            )
+            for i in range(starts)
+        ]
+    return (
+        torch.cat([one.values for one in found]),
+        torch.cat([one.residuals for one in found]),
+        torch.cat([one.shares for one in found]) / starts,
+    )

@@ -1,0 +1,223 @@
+"""The loss along eigenvectors, with the region that a posterior covers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from dubito.base.run import Run
+from dubito.base.settings import real_number, whole_number
+from dubito.errors import InputError
+from dubito.geometry import projection, trajectories
+from dubito.inference import landscape
+from dubito.inference.flat_prior import PriorChoice
+from dubito.inference.posterior import Posterior
+from dubito.inference.problem import Problem
+from dubito.likelihoods import Likelihood
+from dubito.network.modules import Output
+from dubito.plots import style
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+Along = Literal["hessian", "fisher", "trajectory"]
+_OWNERS = {"hessian": "Hessian", "fisher": "Fisher matrix", "trajectory": "SGD trajectory"}
+_DISTANCE = "distance in weight space"
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Section:
+    """Attributes:
+    offsets: `(directions, points)`: the distances from the centre at which `loss` was taken.
+    mean, covariance: Of the posterior that `region` names, along the directions.
+    """
+
+    along: str
+    of: str
+    directions: tuple[int, ...]
+    eigenvalues: Tensor
+    region: str
+    mean: Tensor = field(repr=False)
+    covariance: Tensor = field(repr=False)
+    offsets: Tensor = field(repr=False)
+    loss: Tensor = field(repr=False)
+
+    def _name(self, index: int) -> str:
+        return f"eigenvector {self.directions[index]} (eigenvalue {self.eigenvalues[index]:.3g})"
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Slices(_Section):
+    """`loss` is `(directions, points)`."""
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        title = f"Along eigenvectors of the {_OWNERS[self.along]}"
+        ax = style.axis(ax, f"From the centre ({_DISTANCE})", f"Rise in {self.of} (nats)", title)
+        rises = self.loss - self.loss.min()
+        for index, (offsets, rise) in enumerate(zip(self.offsets, rises, strict=True)):
+            ax.plot(offsets, rise, label=self._name(index), linewidth=1.2, **style.line(index))
+            inside = (offsets - self.mean[index]).abs() <= 3.001 * self.covariance[
+                index, index
+            ] ** 0.5
+            colour = style.line(index)["color"]
+            ax.plot(offsets[inside], rise[inside], color=colour, linewidth=6, alpha=0.3)
+        ax.plot([], [], color=style.INK, linewidth=6, alpha=0.3, label=f"±3σ of {self.region}")
+        return style.legend(ax)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Surface(_Section):
+    """`loss[i, j]` is at `offsets[0, i]` and `offsets[1, j]`."""
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        names = [f"Along {self._name(index)}\n({_DISTANCE})" for index in range(2)]
+        ax = style.axis(ax, names[0], names[1], f"Eigenvectors of the {_OWNERS[self.along]}")
+        x, y = self.offsets
+        style.contours(ax, x, y, self.loss - self.loss.min(), f"Rise in {self.of} (nats)")
+        style.ellipse(ax, self.mean, self.covariance, f"3σ of {self.region}", 0)
+        ax.plot(0, 0, "+", color=style.INK, markersize=10, label="centre")
+        return style.legend(ax, loc="upper right")
+
+
+def slices(
+    model: nn.Module | Sequence[nn.Module],
+    data: Any,
+    *,
+    likelihood: str | Likelihood,
+    along: Along = "hessian",
+    directions: Sequence[int] = (0, 1, 2),
+    posterior: Posterior | None = None,
+    prior: PriorChoice | None = None,
+    points: int = 41,
+    reach: float | None = None,
+    steps: int = 50,
+    output: Output = None,
+    seed: int = 0,
+    progress: bool | None = None,
+) -> Slices:
+    """The loss on lines through the model's weights, or through the mean of its trajectory.
+
+    Args:
+        model: For a trajectory, this may be a list of snapshots.
+        along: Whose eigenvectors to follow.
+        directions: Which, from 0 for the largest eigenvalue; -1 is the smallest.
+        posterior: Whose 3σ region is shown. None means Laplace's, or for a trajectory SWAG's.
+        prior: Added to the loss.
+        points: In each direction. Each takes a pass over the data, and one more for BatchNorm.
+        reach: The distance to each side. None goes somewhat beyond the 3σ region.
+        steps: Of Lanczos's method.
+    """
+    if directions == (0, 1, 2) and isinstance(model, nn.Module):
+        directions = directions[: sum(p.numel() for p in model.parameters() if p.requires_grad)]
+    request = _Request(along, tuple(directions), posterior, points, reach, steps)
+    options = {"prior": prior, "output": output}
+    with landscape.posed(model, data, likelihood, seed, progress, **options) as (problem, run):
+        centre, vectors, found = request.frame(problem, run)
+        lines = zip(vectors, found["offsets"].tolist(), strict=True)
+        with run.stage("Loss", found["offsets"].numel()) as show:
+            each = (centre + t * vector for vector, offsets in lines for t in offsets)
+            return Slices(**found, loss=landscape.losses(problem, each, show).view(-1, points))
+
+
+def surface(
+    model: nn.Module | Sequence[nn.Module],
+    data: Any,
+    *,
+    likelihood: str | Likelihood,
+    along: Along = "hessian",
+    directions: Sequence[int] = (0, 1),
+    posterior: Posterior | None = None,
+    prior: PriorChoice | None = None,
+    points: int = 21,
+    reach: float | None = None,
+    steps: int = 50,
+    output: Output = None,
+    seed: int = 0,
+    progress: bool | None = None,
+) -> Surface:
+    """The loss on the plane of two eigenvectors. The arguments are those of `slices`."""
+    request = _Request(along, tuple(directions), posterior, points, reach, steps)
+    if len(directions) != 2:
+        raise InputError(f"a surface has two directions, and {len(directions)} were given.")
+    options = {"prior": prior, "output": output}
+    with landscape.posed(model, data, likelihood, seed, progress, **options) as (problem, run):
+        centre, vectors, found = request.frame(problem, run)
+        grid = torch.cartesian_prod(*found["offsets"]).to(centre)
+        with run.stage("Loss", len(grid)) as show:
+            loss = landscape.losses(problem, (centre + pair @ vectors for pair in grid), show)
+    return Surface(**found, loss=loss.view(points, points))
+
+
+@dataclass(frozen=True)
+class _Request:
+    along: Along
+    directions: tuple[int, ...]
+    posterior: Posterior | None
+    points: int
+    reach: float | None
+    steps: int
+
+    def __post_init__(self) -> None:
+        if self.along not in _OWNERS:
+            raise InputError(f"along is {self.along!r}. Choose from {tuple(_OWNERS)}.")
+        whole_number("points", self.points, at_least=3)
+        whole_number("steps", self.steps, at_least=2)
+        for index in self.directions:
+            whole_number("a direction", index, at_least=-self.steps)
+        if not self.directions or len(set(self.directions)) < len(self.directions):
+            raise InputError(f"directions is {self.directions}. Name different eigenvectors.")
+        if self.reach is not None:
+            real_number("reach", self.reach, above=0)
+
+    def frame(self, problem: Problem, run: Run) -> tuple[Tensor, Tensor, dict[str, Any]]:
+        """The centre, the directions, and all that a result holds but the loss."""
+        given = (
+            None
+            if self.posterior is None
+            else projection.of_weights(self.posterior, problem.network)
+        )
+        if self.along == "trajectory":
+            moments, _ = trajectories.snapshots(problem, run)
+            centre, (values, axes) = moments.mean, moments.principal()
+            index = self._index(len(values))
+            vectors = torch.nn.functional.normalize(axes[index], dim=1, eps=1e-30)
+            region = "SWAG"
+            mean, covariance = projection.of_gaussian(moments.gaussian(0.5), centre, vectors)
+        else:
+            landscape.require_one(problem)
+            values, vectors_at = landscape.eigenpairs(problem, self.along, self.steps, run)
+            index = self._index(len(values))
+            centre, vectors, region = problem.starts.weights[0], vectors_at(index), "Laplace"
+            # Without a prior, or at a saddle, a direction's width is that of the default prior.
+            precision = values[index].clamp_min(0) + (problem.prior is None)
+            mean, covariance = 0 * precision, (1 / precision.where(precision > 0, 1)).diag()
+        own_sd = covariance.diagonal().sqrt()
+        if given:
+            region = type(given.method).__name__
+            mean, covariance = projection.moments(given, centre, vectors)
+        sd = covariance.diagonal().sqrt()
+        reach = mean.abs() + 4 * sd.where(sd > 0, own_sd)
+        reach = reach if self.reach is None else torch.full_like(reach, self.reach)
+        return (
+            centre,
+            vectors,
+            {
+                "along": self.along,
+                "of": landscape.loss_name(problem),
+                "directions": self.directions,
+                "eigenvalues": values[index],
+                "region": region,
+                "mean": mean,
+                "covariance": covariance,
+                "offsets": reach[:, None] * torch.linspace(-1, 1, self.points, dtype=torch.float64),
+            },
+        )
+
+    def _index(self, count: int) -> Tensor:
+        if not all(-count <= index < count for index in self.directions):
+            raise InputError(
+                f"directions is {self.directions}, but there are {count} eigenvectors, from 0."
+            )
+        return torch.tensor(self.directions) % count

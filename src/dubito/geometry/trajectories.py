@@ -1,0 +1,100 @@
+"""The directions in which SGD moves."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from dubito.base.run import Run
+from dubito.base.settings import real_number, whole_number
+from dubito.errors import InputError
+from dubito.inference import averaging, landscape
+from dubito.inference.flat_prior import PriorChoice
+from dubito.inference.problem import Problem
+from dubito.likelihoods import Likelihood
+from dubito.network.modules import Output
+from dubito.plots import style
+from dubito.samplers.iterates import Moments
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+@dataclass(frozen=True, eq=False)
+class Trajectory:
+    """Attributes:
+    eigenvalues: The iterates' variance along each principal direction, falling.
+    learning_rate: None where the snapshots were given.
+    """
+
+    eigenvalues: Tensor
+    snapshots: int
+    learning_rate: float | None
+
+    @property
+    def explained(self) -> Tensor:
+        """Each direction's share of the variance."""
+        return self.eigenvalues / self.eigenvalues.sum()
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        from matplotlib.ticker import MaxNLocator
+
+        title = f"Principal directions of {self.snapshots} snapshots"
+        ax = style.axis(ax, "Direction", "Share of the variance (%)", title)
+        number, shares = torch.arange(1, len(self.eigenvalues) + 1), 100 * self.explained
+        ax.bar(number.tolist(), shares.tolist(), color=style.GREY, label="this direction")
+        ax.plot(number, shares.cumsum(0), label="up to this one", **style.line(0, marked=True))
+        ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+        return style.legend(ax, loc="center right")
+
+
+def trajectory(
+    model: nn.Module | Sequence[nn.Module],
+    data: Any,
+    *,
+    likelihood: str | Likelihood,
+    prior: PriorChoice | None = None,
+    rank: int = 20,
+    epochs: int | None = None,
+    learning_rate: float | None = None,
+    batch_size: int | None = None,
+    output: Output = None,
+    seed: int = 0,
+    progress: bool | None = None,
+) -> Trajectory:
+    """The spectrum of the last `rank` deviations from the running mean, as `SWAG` keeps them.
+
+    Args:
+        model: One from which SGD goes on, or a list of snapshots from your own training.
+        epochs, learning_rate: As for `SWAG`.
+    """
+    rank = whole_number("rank", rank, at_least=2)
+    epochs = None if epochs is None else whole_number("epochs", epochs, at_least=2)
+    if learning_rate is not None:
+        learning_rate = real_number("learning_rate", learning_rate, above=0)
+    options = {"prior": prior, "batch_size": batch_size, "output": output}
+    with landscape.posed(model, data, likelihood, seed, progress, **options) as (problem, run):
+        moments, rate = snapshots(problem, run, rank, epochs, learning_rate)
+    return Trajectory(moments.principal()[0], moments.count, rate)
+
+
+def snapshots(
+    problem: Problem,
+    run: Run,
+    rank: int = 20,
+    epochs: int | None = None,
+    learning_rate: float | None = None,
+) -> tuple[Moments, float | None]:
+    moments, rate = Moments.empty(problem.starts.weights[0], rank), None
+    if len(problem.starts) == 1:
+        moments, rate = averaging.trajectory(
+            landscape.as_given(problem), run, rank, epochs=epochs, learning_rate=learning_rate
+        )
+    else:
+        for weights in problem.starts.weights:
+            moments.add(weights)
+    if not moments.squares.any():
+        raise InputError("the weights are the same in every snapshot, so there is no trajectory.")
+    return moments, rate

@@ -1,0 +1,137 @@
+"""The loss around a model's weights: its values, its curvature and its rows' gradients.
+
+Here a problem without a prior has none, and Gaussian noise stays at the level of the residuals.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dubito.base.batches import Batch
+from dubito.base.memory import require_memory
+from dubito.base.run import Run, seeded
+from dubito.curvature.lanczos import lanczos
+from dubito.curvature.products import Matrix, Products
+from dubito.errors import InputError
+from dubito.inference.averaging import with_own_statistics
+from dubito.inference.problem import Problem
+from dubito.inference.training import log_likelihood
+from dubito.network.modules import placement_of
+from dubito.priors import Normal
+
+_NO_PRIOR = Normal(precision=1e-30)
+_BULK = 1024
+
+
+@contextlib.contextmanager
+def posed(
+    model: Any, data: Any, likelihood: Any, seed: int, progress: bool | None, **options: Any
+) -> Iterator[tuple[Problem, Run]]:
+    """Inside, the global random state is ours."""
+    run = Run.start(seed, None, progress)
+    with torch.inference_mode(False), seeded(run.seed, placement_of(model).device):
+        yield Problem.pose(model, data, likelihood, **options), run
+
+
+def require_one(problem: Problem) -> None:
+    if len(problem.starts) > 1:
+        raise InputError(f"this looks at one model, and the list holds {len(problem.starts)}.")
+
+
+def as_given(problem: Problem) -> Problem:
+    """For training without the default prior."""
+    return replace(problem, prior=problem.prior or _NO_PRIOR)
+
+
+def loss_name(problem: Problem) -> str:
+    return "summed NLL" if problem.prior is None else "summed NLL and prior"
+
+
+def losses(problem: Problem, points: Iterable[Tensor], show: Callable[[int], None]) -> Tensor:
+    """At each point, with BatchNorm statistics of its own. A point that breaks down has inf."""
+    problem, values, points = replace(problem, starts=problem.starts[:1]), [], iter(points)
+    together = max(1, min(32, 2**22 // problem.network.layout.size))
+    while some := [point for _, point in zip(range(together), points, strict=False)]:
+        with seeded(0, some[0].device):
+            draws = with_own_statistics(problem, problem.starts.at(torch.stack(some)), Run())
+            loss = -problem.rows * log_likelihood(problem, draws, problem.data.in_bulk(_BULK))
+        values.append(
+            loss - problem.flat_prior().log_prob(draws.weights) if problem.prior else loss
+        )
+        show(len(some))
+    return torch.cat(values).cpu()
+
+
+def products(problem: Problem, matrix: Matrix) -> Products:
+    if matrix not in ("hessian", "fisher"):
+        raise InputError(f'the matrix is {matrix!r}. Choose "hessian" or "fisher".')
+    start = problem.starts
+    return Products(
+        problem.network,
+        problem.likelihood,
+        start.weights[0],
+        start.buffers_of(0),
+        start.log_noise,
+        lambda: problem.data.in_bulk(_BULK),
+        matrix,
+        _prior_curvature(problem) if problem.prior else 0.0,
+    )
+
+
+def eigenpairs(
+    problem: Problem, matrix: Matrix, steps: int, run: Run
+) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """Falling values, and the vectors by their index. All of them, up to `steps` weights."""
+    product, weights = products(problem, matrix), problem.starts.weights[0]
+    with run.stage("Curvature", min(steps, len(weights))) as show:
+        if len(weights) <= steps:
+            values, vectors = torch.linalg.eigh(product.dense(show))
+            return values.flip(0).cpu(), lambda index: vectors.T.flip(0)[index].to(weights)
+        require_memory(
+            2 * steps * weights.nbytes,
+            weights.device,
+            f"{steps} Lanczos vectors of {len(weights):,} weights",
+            "Lower steps, or freeze layers.",
+        )
+        ritz = lanczos(product, random_direction(weights, run), steps, show, with_vectors=True)
+    order = torch.arange(len(ritz.values)).flip(0)
+    return ritz.values[order], lambda index: ritz.vectors(order[index])
+
+
+def random_direction(like: Tensor, run: Run) -> Tensor:
+    generator = torch.Generator().manual_seed(run.child("direction").seed)
+    return torch.randn(len(like), generator=generator).to(like)
+
+
+def row_gradients(problem: Problem, batches: Iterable[Batch]) -> Iterator[Tensor]:
+    """Of each row's NLL in turn, in eval mode."""
+    network, start = problem.network, problem.starts
+    weights = start.weights[0].detach().requires_grad_()
+    for batch in batches:
+        for row in range(batch.rows):
+            one = batch.take(slice(row, row + 1))
+            with torch.enable_grad(), network.holding(weights, start.buffers_of(0)):
+                outputs = network.run(one.inputs)
+                nll = -problem.likelihood._total(outputs, one.targets, start.log_noise[0])
+                gradient = torch.autograd.grad(nll, weights)[0]
+            yield gradient
+
+
+@torch.enable_grad()
+def _prior_curvature(problem: Problem) -> Tensor:
+    weights = problem.starts.weights.detach().requires_grad_()
+    log_prior = problem.flat_prior().log_prob(weights).sum()
+    if not log_prior.isfinite():
+        raise InputError("some of the model's weights lie outside the prior's bounds.")
+    for _ in range(2):  # Its terms are independent, so the gradient's sum has the diagonal.
+        if not log_prior.requires_grad:
+            return torch.zeros_like(weights[0])
+        (slope,) = torch.autograd.grad(
+            log_prior, weights, create_graph=True, materialize_grads=True
+        )
+        log_prior = slope.sum()
+    return -slope[0].detach()

@@ -1,0 +1,205 @@
+"""Subspace inference (Izmailov et al. 2019)."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from torch import Tensor
+
+from dubito.base.memory import require_memory
+from dubito.base.run import Run
+from dubito.base.spaces import Affine
+from dubito.checks import Check, judge
+from dubito.errors import FitError, InputError
+from dubito.inference import averaging, curves, fit_checks, subspace
+from dubito.inference.beliefs import Empirical
+from dubito.inference.draws import Draws
+from dubito.inference.flat_prior import DEFAULT_PRIOR, FlatPrior
+from dubito.inference.posterior import NetworkPosterior
+from dubito.inference.problem import Problem, Region
+from dubito.methods.chains import ChainMethod
+from dubito.methods.elliptical import EllipticalSlice
+from dubito.methods.map import trained_start
+from dubito.methods.mclmc import MCLMC
+from dubito.methods.method import Method, as_method
+from dubito.methods.sgmcmc import SGMCMC
+from dubito.methods.smc import SMC
+from dubito.methods.vi import VI
+from dubito.priors import Normal
+
+_QUICK = EllipticalSlice(chains=2, draws=32, thin=2, warmup=10)
+#: The temperature is searched in these factors, at most so many times in each direction.
+_STRIDE, _MAX_TRIES = 4, 8
+#: Without validation data, it is lowered until so much of the model's gain is kept.
+_ENOUGH = 0.9
+
+
+@dataclass(frozen=True, kw_only=True)
+class Subspace(Method):
+    """Any sampler or VI over z, where θ = origin + basis z and z ~ N(0, prior_sd² I).
+
+    That prior takes the place of the one on the weights, which is only the weight decay of the
+    training that finds the basis. Gaussian noise is not sampled but fitted.
+
+    Args:
+        basis: "pca" takes the main directions of SGD's iterates, around their mean; "random"
+            takes directions of length 1 from the model; "curve" takes the plane of a low-loss
+            curve between two listed models, or between the model and one trained afresh.
+        rank: The number of directions. None means 5, and a curve has 2.
+        infer: Any sampler, or `VI`. None is a short run of `EllipticalSlice`.
+        likelihood_temperature: None starts at rows/rank, and finds the best on validation data.
+            Without those it is lowered while the posterior loses a tenth of the model's gain.
+        epochs: Of SGD as for `SWAG`, or of training the curve as for `MAP`.
+        learning_rate: The same.
+    """
+
+    basis: Literal["pca", "random", "curve"] = "pca"
+    rank: int | None = None
+    infer: Method | None = None
+    likelihood_temperature: float | None = None
+    prior_sd: float = 1.0
+    epochs: int | None = None
+    learning_rate: float | None = None
+
+    _needs_trained_model = True
+
+    def __post_init__(self) -> None:
+        self._choice("basis", "pca", "random", "curve")
+        self._whole("rank", "epochs", at_least=1)
+        self._real("likelihood_temperature", "prior_sd", "learning_rate", above=0)
+        infer = as_method(_QUICK if self.infer is None else self.infer)
+        if not isinstance(infer, ChainMethod | SMC | SGMCMC | VI):
+            raise InputError(
+                f"{type(infer).__name__} cannot run in a subspace. Give a sampler such as "
+                "db.NUTS(), or db.VI()."
+            )
+        if self.basis == "curve" and self.rank not in (None, 2):
+            raise InputError(f"rank is {self.rank}, but a curve lies in a plane. Leave rank out.")
+        if self.rank == 1 and (isinstance(infer, MCLMC) or getattr(infer, "family", "") == "flow"):
+            raise InputError("MCLMC and flows need two directions or more, and rank is 1.")
+        if self.basis == "pca" and self.epochs and self.epochs - self.epochs // 3 <= self._rank:
+            raise InputError(
+                f"{self.epochs} epochs leave too few snapshots for {self._rank} directions. "
+                f"Give at least {(3 * self._rank + 3) // 2}."
+            )
+
+    @property
+    def _rank(self) -> int:
+        return 2 if self.basis == "curve" else self.rank or 5
+
+    def _fit(self, problem: Problem, run: Run) -> NetworkPosterior:
+        weights = problem.starts.weights
+        require_memory(
+            (4 * self._rank + 3 * 64) * weights.shape[1] * weights.element_size(),
+            weights.device,
+            f"{self._rank} directions and their draws, of {weights.shape[1]:,} weights each,",
+            "Freeze layers, or use db.Laplace().",
+        )
+        if self.basis != "curve":
+            problem.require_one_model("Subspace")
+        elif len(weights) > 2:
+            raise InputError(f"a curve joins two models, and the list holds {len(weights)}.")
+        start, origin, basis, checks = self._directions(problem, run)
+        inside = replace(problem, starts=start)
+        gain = fit_checks.Gain(inside)
+
+        def at(temperature: float, infer: Method = _QUICK) -> NetworkPosterior:
+            return self._inferred(inside, origin, basis, temperature, infer, run)
+
+        temperature, posterior = self.likelihood_temperature, None
+        if temperature is None:
+            temperature, posterior = _tuned(at, max(1, problem.rows / len(basis)), problem, gain)
+        if posterior is None or self.infer is not None:
+            posterior = at(temperature, self.infer or _QUICK)
+        kept = gain.kept(posterior)
+        check = judge(
+            "likelihood_temperature",
+            temperature,
+            f"In {len(basis)} directions, at a likelihood temperature of {temperature:.3g}, "
+            f"{gain.finding(kept)}.",
+            "The posterior is too wide. Lower likelihood_temperature or prior_sd.",
+            warn=kept < 0.5,
+        )
+        checks += [check, *posterior.checks, *fit_checks.learned_by_heart(problem, posterior.draws)]
+        return replace(posterior, checks=tuple(checks))
+
+    def _directions(self, problem: Problem, run: Run) -> tuple[Draws, Tensor, Tensor, list[Check]]:
+        """Where chains start, the origin, the basis, and what was noticed on the way."""
+        settings: dict[str, Any] = {"epochs": self.epochs, "learning_rate": self.learning_rate}
+        start = problem.starts
+        if self.basis == "random":
+            basis = subspace.random_basis(start.weights[0], self._rank, run.child("basis").seed)
+            return start, start.weights[0], basis, fit_checks.looks_trained(problem)
+        if self.basis == "curve":
+            if len(start) == 1:
+                start = Draws.join([trained_start(problem, index, run) for index in range(2)])
+            curve = curves.connect(replace(problem, starts=start), run, **settings)
+            return start[1:], *curve.plane(), []
+        settings["epochs"] = self.epochs or (2 * self._rank if self._rank > 15 else None)
+        moments, _ = averaging.trajectory(problem, run, max(20, self._rank + 1), **settings)
+        basis = moments.principal()[1][: self._rank]
+        if not len(basis):
+            raise FitError('SGD did not move. Raise learning_rate, or use basis="random".')
+        start = averaging.at(problem, start.at(moments.mean[None]), run)
+        return start, moments.mean, basis, fit_checks.kept_quality(problem, start)
+
+    def _inferred(
+        self,
+        problem: Problem,
+        origin: Tensor,
+        basis: Tensor,
+        temperature: float,
+        infer: Method,
+        run: Run,
+    ) -> NetworkPosterior:
+        fixed = subspace.with_fixed_likelihood(problem, temperature, run)
+        prior = FlatPrior(((len(basis), Normal(precision=self.prior_sd**-2)),))
+        region = Region(Affine(origin, basis.T), prior, temperature * fixed.rows / problem.rows)
+        inner = infer._fit(
+            replace(fixed, region=region, prior=DEFAULT_PRIOR),
+            run.child("inference", label=f"Temperature {temperature:.3g}"),
+        )
+        draws = problem.starts.at(inner.draws.weights)
+        if (
+            inner.draws.log_noise.numel()
+        ):  # A likelihood of the user's own, whose noise was sampled.
+            draws = replace(draws, log_noise=inner.draws.log_noise)
+        sampled = inner.belief if isinstance(inner.belief, Empirical) else Empirical()
+        posterior = replace(
+            inner,
+            method=self,
+            likelihood=problem.likelihood,
+            prior=problem.prior or DEFAULT_PRIOR,
+            network=problem.network,
+            draws=averaging.with_own_statistics(problem, draws, run),
+            belief=subspace.InSubspace(origin, basis, self.prior_sd, temperature, sampled),
+            # A tempered likelihood has no evidence.
+            estimates=inner.estimates if temperature == 1 else {},
+            checks=tuple(check for check in inner.checks if check.name != "kl_weight"),
+        )
+        return fit_checks.with_noise_from_validation(problem, posterior)
+
+
+def _tuned(
+    at: Callable[[float], NetworkPosterior], start: float, problem: Problem, gain: fit_checks.Gain
+) -> tuple[float, NetworkPosterior]:
+    def loss(posterior: NetworkPosterior) -> float:
+        if problem.unseen:
+            return fit_checks.mean_nll(posterior, problem.unseen)
+        return max(0, _ENOUGH - gain.kept(posterior))
+
+    temperature, posterior = start, at(start)
+    least = loss(posterior)
+    for stride in (1 / _STRIDE, _STRIDE) if problem.unseen else (1 / _STRIDE,):
+        for _ in range(_MAX_TRIES):
+            trying = min(max(1, stride * temperature), _STRIDE * problem.rows)
+            if trying == temperature or not (problem.unseen or least):
+                break
+            other = at(trying)
+            value = loss(other)
+            if problem.unseen and not value < least - 1e-4:
+                break
+            temperature, posterior, least = trying, other, value
+        if temperature != start:
+            break
+    return temperature, posterior

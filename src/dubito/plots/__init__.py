@@ -1,0 +1,1 @@
+"""Plots of arrays. Lines differ in dash and marker, so that all can be read without colour."""

@@ -1,0 +1,72 @@
+"""What all plots share."""
+
+import contextlib
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+INK, BLUE, ORANGE, GREY = "#1b1b1b", "#0b5cad", "#c25400", "#8a8a8a"
+_COLOURS = (BLUE, ORANGE, INK, "#1a7f5a", "#8e3b8e")
+_DASHES = ("-", "--", "-.", ":", (0, (5, 1, 1, 1, 1, 1)))
+_MARKERS = "os^vD"
+
+
+def axis(ax: "Axes | None", x: str, y: str, title: str = "") -> "Axes":
+    """The one given, or that of a new figure, with its labels."""
+    if ax is None:
+        from matplotlib import pyplot
+
+        ax = pyplot.subplots(figsize=(6.4, 4.4), layout="constrained")[1]
+    ax.set_xlabel(plain(x))
+    if ax.get_xscale() == "linear":
+        with contextlib.suppress(AttributeError):  # The user has set a formatter.
+            ax.ticklabel_format(axis="x", scilimits=(-3, 4), useMathText=True)
+    ax.set_ylabel(plain(y))
+    ax.set_title(plain(title), fontsize="medium")
+    return ax
+
+
+def plain(text: str) -> str:
+    """A user's text, which matplotlib is not to read as mathematics."""
+    return text.replace("$", r"\$")
+
+
+def line(index: int, *, marked: bool = False) -> dict[str, Any]:
+    style = {"color": _COLOURS[index % 5], "linestyle": _DASHES[index % 5]}
+    return (
+        style | {"marker": _MARKERS[(index + index // 5) % 5], "markersize": 4} if marked else style
+    )
+
+
+def legend(ax: "Axes", **options: Any) -> "Axes":
+    ax.legend(fontsize="small", framealpha=0.9, **options)
+    return ax
+
+
+def ellipse(ax: "Axes", centre: ArrayLike, covariance: ArrayLike, label: str, index: int) -> None:
+    """At three standard deviations."""
+    values, vectors = np.linalg.eigh(np.asarray(covariance, dtype=float))
+    angles = np.linspace(0, 2 * np.pi, 200)
+    circle = np.stack([np.cos(angles), np.sin(angles)])
+    points = np.asarray(centre)[:, None] + 3 * (vectors * np.sqrt(values.clip(0))) @ circle
+    ax.plot(*points, label=plain(label), linewidth=2, **line(index))
+
+
+def contours(ax: "Axes", x: ArrayLike, y: ArrayLike, heights: ArrayLike, label: str) -> None:
+    """Of `heights[i, j]` at `x[i]`, `y[j]`, from 0 upward on a logarithmic scale; light is low."""
+    from matplotlib import colormaps
+
+    values = np.asarray(heights, dtype=float).T
+    finite = values[np.isfinite(values)]
+    top = max(finite.max(), 1e-12)
+    low = min(max(np.quantile(finite, 0.03), top / 3000), top / 10)
+    levels = np.unique([0, *(float(f"{level:.2g}") for level in np.geomspace(low, 1.05 * top, 9))])
+    colours = colormaps["Greys"](np.linspace(0, 0.6, len(levels) - 1))
+    values = np.minimum(values, top)
+    filled = ax.contourf(x, y, values, levels, colors=colours)
+    ax.contour(x, y, values, levels[1:], colors=GREY, linewidths=0.4)
+    ax.figure.colorbar(filled, ax=ax, label=label, format="%g", ticks=levels)

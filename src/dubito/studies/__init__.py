@@ -1,0 +1,17 @@
+"""Studies that explain a training run or a choice of model. Every result has a `plot`."""
+
+from dubito.studies.averages import PolyakAverage, polyak_average
+from dubito.studies.evidence import Odds, compare_evidence
+from dubito.studies.noise import SGDNoise, sgd_noise
+from dubito.studies.sweeps import Sweep, sweep
+
+__all__ = [
+    "Odds",
+    "PolyakAverage",
+    "SGDNoise",
+    "Sweep",
+    "compare_evidence",
+    "polyak_average",
+    "sgd_noise",
+    "sweep",
+]

@@ -1,0 +1,332 @@
+"""Scores against a temperature: is the Bayes posterior the best one? (Wenzel et al. 2020)."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from dubito.base.data import Data
+from dubito.base.run import Run, seeded
+from dubito.base.settings import real_number, whole_number
+from dubito.errors import FitError, InputError
+from dubito.inference import averaging, examination, landscape
+from dubito.inference.beliefs import Empirical
+from dubito.inference.draws import Draws
+from dubito.inference.flat_prior import PriorChoice
+from dubito.inference.posterior import NetworkPosterior
+from dubito.inference.problem import Problem
+from dubito.inference.training import default_steps, log_likelihood
+from dubito.likelihoods import Likelihood
+from dubito.methods import SGMCMC, VI
+from dubito.methods.method import Method, as_method
+from dubito.network.modules import Output
+from dubito.plots import style
+from dubito.predictive import scores
+from dubito.samplers.adam import cosine_decay
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+Knob = Literal["temperature", "kl_weight", "likelihood_temperature"]
+_NAMES = {
+    "temperature": "temperature",
+    "kl_weight": "KL weight",
+    "likelihood_temperature": "likelihood temperature",
+}
+_LABELS = {
+    "nll": "Test NLL (nats)",
+    "accuracy": "Test accuracy (share of labels)",
+    "rmse": "Test RMSE (the targets' units)",
+    "crps": "Test CRPS (the targets' units)",
+    "coverage": "Share of test targets in the 95% interval",
+}
+_READINGS = ("kinetic", "configurational")
+_LOOKS = 40
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Sweep:
+    """Attributes:
+    values: Of the setting named by `over`, rising. Those whose runs broke down are left out.
+    scores, errors: By name, at each value: the mean over runs and its standard error. With
+        `SGMCMC` they include "kinetic_temperature" and "configurational_temperature", over
+        the one aimed at.
+    baseline, baseline_errors: The same for SGD's point estimate.
+    gains, gain_errors: The test NLL at 1, less that at each value. The error is paired, and
+        counts the luck of the test rows as well as that of the runs.
+    doubts: The checks that warned or failed, or the error, by value.
+    caveats: What makes the likelihood other than Bayes's rule assumes, such as augmentation.
+    """
+
+    over: str
+    values: Tensor
+    scores: dict[str, Tensor]
+    errors: dict[str, Tensor]
+    baseline: dict[str, float]
+    baseline_errors: dict[str, float]
+    gains: Tensor
+    gain_errors: Tensor
+    doubts: dict[float, tuple[str, ...]]
+    caveats: tuple[str, ...]
+
+    @property
+    def best(self) -> float:
+        """The value with the least test NLL."""
+        return self.values[self.gains.argmax()].item()
+
+    @property
+    def cold_effect(self) -> bool:
+        """The best value is below 1, and beats 1 by over two standard errors."""
+        return self.best < 1 and self._is_clear
+
+    @property
+    def verdict(self) -> str:
+        name, index = _NAMES[self.over], self.gains.argmax()
+        gain = f"{self.gains[index]:.3g} ± {self.gain_errors[index]:.2g} nats"
+        if self.best == 1:
+            parts = [f"No cold effect: a {name} of 1 predicts best."]
+        elif not self._is_clear:
+            parts = [
+                f"No cold effect: the gain at {self.best:.3g} over 1, {gain}, could be chance."
+            ]
+        elif self.best > 1:
+            parts = [f"No cold effect, but a warm one: {self.best:.3g} beats 1 by {gain}."]
+        else:
+            parts = [f"There is a cold effect: a {name} of {self.best:.3g} beats 1 by {gain}."]
+            parts.append(self._causes())
+        ahead = self.baseline["nll"] - self.scores["nll"][self.values == 1].item()
+        side = "better" if ahead > 0 else "worse"
+        return " ".join([*parts, f"At 1, the NLL is {abs(ahead):.3g} {side} than SGD's."])
+
+    def plot(self, ax: "Axes | None" = None, *, score: str = "nll") -> "Axes":
+        """`score` is one of `scores`, or "temperatures" for both of the sampler's readings."""
+        readings = [f"{kind}_temperature" for kind in _READINGS]
+        shown = [name for name in readings if name in self.scores]
+        if score not in (options := [*self.scores, *["temperatures"][: len(shown)]]):
+            raise InputError(f"score is {score!r}. Choose from {options}.")
+        names = shown if score == "temperatures" else [score]
+        of_sampler = names[0] in readings
+        label = "Measured temperature over its aim" if of_sampler else f"Test {score}"
+        knob = _NAMES[self.over]
+        ax = style.axis(ax, f"{knob[0].upper()}{knob[1:]} (1 is Bayes)", _LABELS.get(score, label))
+        for index, name in enumerate(names):
+            ax.errorbar(
+                self.values,
+                self.scores[name],
+                self.errors[name],
+                capsize=3,
+                label=f"{name.removesuffix('_temperature') if of_sampler else 'posterior'}, ±1 se",
+                **style.line(index, marked=True),
+            )
+        level, error = self.baseline.get(score, 1), self.baseline_errors.get(score, 0)
+        ax.axhline(level, label="the aim" if of_sampler else "SGD, ±1 se", **style.line(2))
+        ax.axhspan(level - error, level + error, color=style.GREY, alpha=0.2, linewidth=0)
+        ax.set_xscale("log")
+        return style.legend(ax)
+
+    def __repr__(self) -> str:
+        names: list[str] = [n for n in ("nll", "accuracy", "rmse") if n in self.scores]
+        names += [name for name in self.scores if name.endswith("_temperature")]
+        headings = "".join(f"{name.removesuffix('_temperature'):>20}" for name in names)
+        lines = [self.verdict, f"{'value':>8}{headings}  doubts"]
+        for index, value in enumerate(self.values.tolist()):
+            cells = [f"{self.scores[n][index]:.4g} ± {self.errors[n][index]:.2g}" for n in names]
+            doubts = ", ".join(self.doubts.get(value, ()))
+            lines.append(f"{value:>8.3g}{''.join(f'{cell:>20}' for cell in cells)}  {doubts}")
+        cells = [f"{self.baseline[n]:.4g} ± {self.baseline_errors[n]:.2g}" for n in names[:2]]
+        lines.append(f"{'SGD':>8}{''.join(f'{cell:>20}' for cell in cells)}")
+        lost = sorted(set(self.doubts) - set(self.values.tolist()))
+        lines += [f"At {value:.3g}, {self.doubts[value][0]}" for value in lost]
+        return "\n".join(line.rstrip() for line in lines)
+
+    @property
+    def _is_clear(self) -> bool:
+        index = self.gains.argmax()
+        return bool(self.gains[index] > 2 * self.gain_errors[index])
+
+    def _causes(self) -> str:
+        if doubts := self.doubts.get(1.0):
+            return f"Suspect the inference first: at 1, checks doubted {', '.join(doubts)}."
+        if self.caveats:
+            return (
+                f"Suspect the likelihood first, which is altered by {' and '.join(self.caveats)}."
+            )
+        if self.over == "kl_weight":
+            return "Suspect the variational family, then a likelihood or a prior that is too wide."
+        return "The sampler's checks pass, so suspect a likelihood or a prior that is too wide."
+
+
+class _Point(NamedTuple):
+    #: At each test element.
+    nll: Tensor
+    scores: dict[str, float]
+    doubts: tuple[str, ...]
+
+
+def sweep(
+    model: nn.Module,
+    data: Any,
+    test: Any,
+    *,
+    likelihood: str | Likelihood,
+    over: Knob = "temperature",
+    values: Sequence[float] | None = None,
+    runs: int = 3,
+    method: Method | None = None,
+    prior: PriorChoice | None = None,
+    batch_size: int | None = None,
+    output: Output = None,
+    seed: int = 0,
+    progress: bool | None = None,
+) -> Sweep:
+    """Fit at each value of a setting, and score on `test`, which is never used for fitting.
+
+    Each run trains a baseline by SGD from the model's weights, and starts its fits there.
+
+    Args:
+        over: "temperature", "kl_weight" or "likelihood_temperature".
+        values: 1 is always added. None means 0.001, 0.01, 0.03, 0.1 and 0.3, and for the
+            likelihood temperature also 3 and 10.
+        runs: At each value, with different seeds.
+        method: One that has the setting. None means `SGMCMC`, or `VI` for the KL weight.
+    """
+    if over not in _NAMES:
+        raise InputError(f"over is {over!r}. Choose from {tuple(_NAMES)}.")
+    default = VI() if over == "kl_weight" else SGMCMC(redraw=False)
+    chosen: Any = as_method(default if method is None else method)
+    if over not in {field.name for field in dataclasses.fields(chosen)}:
+        raise InputError(f"{type(chosen).__name__} has no {over} to sweep over.")
+    if values is None:
+        values = [0.001, 0.01, 0.03, 0.1, 0.3] + [3, 10] * (over == "likelihood_temperature")
+    others = sorted({real_number(f"a {_NAMES[over]}", value, above=0) for value in values} - {1})
+    if not others:
+        raise InputError("values has nothing to compare with 1.")
+    runs = whole_number("runs", runs, at_least=2)
+    options = {"prior": prior, "batch_size": batch_size, "output": output}
+    with landscape.posed(model, data, likelihood, seed, progress, **options) as (problem, run):
+        landscape.require_one(problem)
+        unseen = Data(test, problem.network.placement, name="test")
+        examination.scan(unseen, problem.network, problem.likelihood)
+        starts = [_by_sgd(problem, run.child("sgd", i, label=f"Run {i + 1}")) for i in range(runs)]
+        points, doubts = {}, {}
+        for value in (1.0, *others):
+            at_value, label = replace(chosen, **{over: value}), f"At {value:.3g}, run"
+            try:
+                points[value] = [
+                    _fitted(
+                        at_value,
+                        replace(problem, starts=start),
+                        unseen,
+                        run.child("run", index, label=f"{label} {index + 1}"),
+                    )
+                    for index, start in enumerate(starts)
+                ]
+            except FitError as error:
+                if value == 1:
+                    raise
+                doubts[value] = (str(error),)
+        baseline = [_scored(_point_estimate(problem, start), problem, unseen) for start in starts]
+        caveats = _caveats(problem)
+    return _summary(over, dict(sorted(points.items())), baseline, doubts, caveats)
+
+
+def _by_sgd(problem: Problem, run: Run) -> Draws:
+    """With momentum and a cosine decay; the rate and the stop are chosen on rows set apart."""
+    own = problem.with_own_validation(run)
+    judges = own.validation.whole if own.validation else own.sample
+    steps = math.ceil(default_steps(own.batches) / _LOOKS)
+    with seeded(run.seed, problem.network.placement.device):
+        largest, best = averaging.largest_safe_rate(own, run), problem.starts
+        most = log_likelihood(own, best, judges)
+        with run.stage("SGD", 2 * _LOOKS * steps) as show:
+            for rate in (largest, largest / 5):
+                descent = averaging.Descent(own)
+                for decay in cosine_decay(_LOOKS).tolist():
+                    point = descent.advance(steps, rate * decay, show)
+                    if not point.weights.square().sum().isfinite():
+                        break
+                    point = own.with_fitted_noise(point)
+                    if (score := log_likelihood(own, point, judges)) > most:
+                        best, most = point, score
+    return best
+
+
+def _point_estimate(problem: Problem, start: Draws) -> NetworkPosterior:
+    return NetworkPosterior(
+        method=None,
+        likelihood=problem.likelihood,
+        prior={},
+        engine="loop",
+        network=problem.network,
+        draws=start,
+        belief=Empirical(),
+    )
+
+
+def _fitted(method: Method, problem: Problem, test: Data, run: Run) -> _Point:
+    with seeded(run.seed, problem.network.placement.device):
+        return _scored(method._fit(problem, run), problem, test)
+
+
+def _scored(posterior: NetworkPosterior, problem: Problem, test: Data) -> _Point:
+    values = posterior._pointwise(test)
+    summary, sizes = scores.summarise(values), problem.tensor_sizes()
+    for kind in _READINGS:
+        names = {f"{kind}_temperature/{name}": size for name, size in sizes.items() if size}
+        if names.keys() <= posterior.estimates.keys():
+            total = sum(posterior.estimates[name] * size for name, size in names.items())
+            summary[f"{kind}_temperature"] = (
+                total / sum(sizes.values()) / posterior.method.temperature
+            )
+    doubts = tuple(check.name for check in posterior.checks if check.verdict != "ok")
+    return _Point(values["nll"], summary, doubts)
+
+
+def _caveats(problem: Problem) -> tuple[str, ...]:
+    one, other = (problem.data.first().inputs.tensors for _ in range(2))
+    with_norms = bool(averaging.batch_norms(problem))
+    found = {
+        "augmentation": not all(map(torch.equal, one, other)),
+        "BatchNorm": with_norms,
+        "dropout": problem.trains_differently and not with_norms,
+    }
+    return tuple(name for name, present in found.items() if present)
+
+
+def _summary(
+    over: str,
+    points: dict[float, list[_Point]],
+    baseline: list[_Point],
+    doubts: dict[float, Any],
+    caveats: tuple[str, ...],
+) -> Sweep:
+    def table(rows: Any) -> dict[str, Tensor]:
+        """Each score as `(values, runs)`."""
+        return {
+            name: torch.tensor([[p.scores[name] for p in row] for row in rows], dtype=torch.float64)
+            for name in rows[0][0].scores
+        }
+
+    root, ours, sgd = math.sqrt(len(baseline)), table(list(points.values())), table([baseline])
+    nll = torch.stack([torch.stack([point.nll for point in row]) for row in points.values()])
+    gains = nll[list(points).index(1)] - nll
+    of_rows = gains.mean(1).var(1, correction=min(1, gains.shape[2] - 1)) / gains.shape[2]
+    for value, row in points.items():
+        if names := tuple(dict.fromkeys(name for point in row for name in point.doubts)):
+            doubts[value] = names
+    return Sweep(
+        over,
+        torch.tensor(list(points), dtype=torch.float64),
+        {name: each.mean(1) for name, each in ours.items()},
+        {name: each.std(1) / root for name, each in ours.items()},
+        {name: each.mean().item() for name, each in sgd.items()},
+        {name: each.std().item() / root for name, each in sgd.items()},
+        gains.mean((1, 2)),
+        (of_rows + gains.mean(2).var(1) / len(baseline)).sqrt(),
+        doubts,
+        caveats,
+    )
