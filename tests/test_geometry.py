@@ -204,6 +204,21 @@ class Ring(nn.Module):
         return x * (self.w.square().sum() - 1)
 
 
+def test_with_batchnorm_the_eigenvalue_is_the_slices_curvature():
+    x, y = wave(200)
+    model = nn.Sequential(mlp(3, 6), nn.BatchNorm1d(6), nn.Tanh(), mlp(6, 1)).double()
+    lines = db.geometry.slices(model, [(x, y)], likelihood="gaussian", points=3, reach=1e-3)
+    bends = (lines.loss[:, 0] + lines.loss[:, 2] - 2 * lines.loss[:, 1]) / 1e-6
+    # Stored variances are unbiased, and a batch's are not.
+    assert_close(bends, lines.eigenvalues, rtol=0.02, atol=0)
+
+
+def test_no_curve_joins_models_whose_frozen_layers_differ():
+    models = [nn.Sequential(nn.Linear(3, 4).requires_grad_(False), mlp(4, 1)) for _ in range(2)]
+    with pytest.raises(db.InputError, match="frozen"):
+        db.geometry.curve(models, wave(20), likelihood="gaussian")
+
+
 def test_the_curve_around_a_ring():
     # The NLL is (‖w‖² - 1)², plus log √π.
     data, noise = (torch.ones(1, 1), torch.zeros(1)), db.likelihoods.Gaussian(noise_sd=0.5**0.5)

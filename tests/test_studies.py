@@ -6,8 +6,12 @@ import torch
 from problems import LINE, LINE_X, LINE_Y, assert_readable, line_at_mode, trained_mlp, wave
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset, default_collate
 
 import dubito as db
+from dubito.inference import fit_checks
+from dubito.inference.problem import Problem
+from dubito.studies import sweeps
 
 # Seven rows with the loss 2.5 (θ - c)²: Ā = 5 and C = 100.
 POINTS = (torch.ones(7, 1), torch.arange(-3.0, 4.0))
@@ -167,6 +171,38 @@ def test_sweeps_of_the_likelihood_match_the_closed_form(over, method):
         mean, variance = new_x @ covariance @ x.T @ y / value, (new_x @ covariance * new_x).sum(1)
         law = torch.distributions.Normal(mean, (1 + variance).sqrt())
         assert nll == pytest.approx(-law.log_prob(new_y).mean().item(), abs=0.04)
+
+
+@pytest.mark.parametrize("copies", [1, 9])
+def test_a_sweeps_error_counts_rows_and_not_their_labels(copies):
+    nll = torch.tensor([1.0, 2, 3, 6]).double()
+    model = nn.Sequential(nn.Linear(1, 1), nn.ReplicationPad1d((0, copies - 1)))
+    data = (torch.zeros(4, 1), (2 * nll).sqrt()[:, None].expand(-1, copies))
+    nn.init.zeros_(model[0].bias)
+    problem = Problem.pose(model, data, db.likelihoods.Gaussian(noise_sd=1))
+    point = sweeps._scored(fit_checks.as_it_is(problem), problem, problem.data)
+    assert_close(point.nll - 0.918939, nll, rtol=0, atol=1e-5)
+
+
+def test_a_shuffling_sampler_is_not_augmentation():
+    def caveats(**options):
+        loader = DataLoader(TensorDataset(*wave(40)), 8, **options)
+        return sweeps._caveats(Problem.pose(nn.Linear(3, 1), loader, "gaussian"))
+
+    def jitter(rows):
+        x, y = default_collate(rows)
+        return x + torch.randn_like(x), y
+
+    assert caveats(sampler=SubsetRandomSampler(range(40))) == ()
+    assert caveats(collate_fn=jitter) == ("augmentation",)
+
+
+def test_batchnorm_does_not_make_a_stable_rate_look_unstable():
+    x, y = wave(128)
+    model = nn.Sequential(nn.Linear(3, 1, bias=False), nn.BatchNorm1d(1))
+    model[1].running_var.fill_(1e-4)  # Stale statistics, which training never uses.
+    study = study_of(model, (x, y), learning_rate=0.01, batch_size=32)
+    assert verdicts(study)["small_steps"] == "ok"
 
 
 def test_a_sweep_needs_a_method_with_that_setting():

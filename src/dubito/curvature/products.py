@@ -26,6 +26,7 @@ class Products:
     Attributes:
         batches: Gives one pass over the data.
         diagonal: Added to the matrix; the prior's curvature.
+        scale: Of the NLL, where the batches are a sample.
     """
 
     network: Network
@@ -36,6 +37,7 @@ class Products:
     batches: Callable[[], Iterable[Batch]]
     matrix: Matrix
     diagonal: Tensor | float = 0.0
+    scale: float = 1.0
 
     def __call__(self, vector: Tensor) -> Tensor:
         total = self.diagonal * vector
@@ -43,7 +45,7 @@ class Products:
             product = self._exactly if self._has_second_derivatives else self._by_differences
             for batch in self.batches():
                 for _, rows in self.network.pieces(1, batch.inputs):
-                    total += product(vector, batch.take(rows))
+                    total.add_(product(vector, batch.take(rows)), alpha=self.scale)
         if not total.sum().isfinite():
             raise FitError("the curvature is not finite. Bring the inputs to a scale near 1.")
         return total
@@ -62,7 +64,7 @@ class Products:
         """By trial. An operation without them may raise, or may only spoil the symmetry."""
         with seeded(0, self.weights.device):
             batch = next(iter(self.batches()))
-            batch = batch.take(slice(2)) if batch.divisible else batch
+            batch = batch.take(slice(4)) if batch.divisible else batch
             one, other = torch.randn_like(self.weights), torch.randn_like(self.weights)
         try:
             with seeded(0, self.weights.device):

@@ -1,6 +1,6 @@
 """A path of low loss between two trained models."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,7 @@ from dubito.base.settings import real_number, whole_number
 from dubito.errors import InputError
 from dubito.inference import averaging, curves, landscape
 from dubito.inference.flat_prior import PriorChoice
+from dubito.inference.problem import Problem
 from dubito.likelihoods import Likelihood
 from dubito.network.modules import Output
 from dubito.plots import style
@@ -32,11 +33,15 @@ class Curve:
     t: Tensor = field(repr=False)
     loss: Tensor = field(repr=False)
     line_loss: Tensor = field(repr=False)
-    _state_at: Callable[[float], dict[str, Tensor]] = field(repr=False)
+    _path: curves.Bezier = field(repr=False)
+    _problem: Problem = field(repr=False)
 
     def state_dict(self, t: float) -> dict[str, Tensor]:
         """The model at `t`, from 0 to 1. BatchNorm statistics take a pass over the data."""
-        return self._state_at(real_number("t", t))
+        problem, weights = self._problem, self._path(real_number("t", t))
+        with seeded(0, weights.device):
+            point = averaging.with_own_statistics(problem, problem.starts.at(weights[None]), Run())
+        return problem.network.state_dict(weights, point.buffers_of(0))
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         ax = style.axis(
@@ -87,13 +92,7 @@ def curve(
             line = (path.first.lerp(path.second, share) for share in t.tolist())
             straight = landscape.losses(problem, line, show) / problem.rows
 
-    def state_at(share: float) -> dict[str, Tensor]:
-        with seeded(0, path.first.device):
-            point = problem.starts.at(path(share)[None])
-            point = averaging.with_own_statistics(problem, point, Run())
-        return problem.network.state_dict(point.weights[0], point.buffers_of(0))
-
     ends = bent[[0, -1]].max()
     return Curve(
-        (bent.max() - ends).item(), (straight.max() - ends).item(), t, bent, straight, state_at
+        (bent.max() - ends).item(), (straight.max() - ends).item(), t, bent, straight, path, problem
     )

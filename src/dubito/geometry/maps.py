@@ -98,9 +98,7 @@ def posterior_map(
     with landscape.posed(
         network.module, data, own.likelihood, 0, progress, output=network.output
     ) as (problem, run):
-        problem = replace(
-            problem, starts=replace(problem.starts, log_noise=own.draws.log_noise[:1])
-        )
+        problem = replace(problem, starts=replace(problem.starts, log_noise=belief.log_noise))
         with run.stage("Density", len(places)) as show:
             nll = landscape.losses(
                 problem, (belief.origin + z @ belief.basis for z in places), show

@@ -1,6 +1,6 @@
 """The loss along eigenvectors, with the region that a posterior covers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -54,16 +54,14 @@ class Slices(_Section):
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         title = f"Along eigenvectors of the {_OWNERS[self.along]}"
-        ax = style.axis(ax, f"From the centre ({_DISTANCE})", f"Rise in {self.of} (nats)", title)
-        rises = self.loss - self.loss.min()
-        for index, (offsets, rise) in enumerate(zip(self.offsets, rises, strict=True)):
-            ax.plot(offsets, rise, label=self._name(index), linewidth=1.2, **style.line(index))
-            inside = (offsets - self.mean[index]).abs() <= 3.001 * self.covariance[
-                index, index
-            ] ** 0.5
-            colour = style.line(index)["color"]
-            ax.plot(offsets[inside], rise[inside], color=colour, linewidth=6, alpha=0.3)
-        ax.plot([], [], color=style.INK, linewidth=6, alpha=0.3, label=f"±3σ of {self.region}")
+        ax = style.axis(ax, f"Distance (σ of {self.region})", f"Rise in {self.of} (nats)", title)
+        sd = self.covariance.diagonal().sqrt()
+        for index, offsets in enumerate(self.offsets):
+            unit = sd[index] if sd[index] > 0 else offsets[-1] / 4
+            label = f"{self._name(index)}, σ = {unit:.2g}"
+            rise = self.loss[index] - self.loss[index, len(offsets) // 2]
+            ax.plot((offsets - self.mean[index]) / unit, rise, label=label, **style.line(index))
+        ax.axvspan(-3, 3, color=style.GREY, alpha=0.15, label="±3σ")
         return style.legend(ax)
 
 
@@ -87,7 +85,7 @@ def slices(
     *,
     likelihood: str | Likelihood,
     along: Along = "hessian",
-    directions: Sequence[int] = (0, 1, 2),
+    directions: Sequence[int] | None = None,
     posterior: Posterior | None = None,
     prior: PriorChoice | None = None,
     points: int = 41,
@@ -102,16 +100,15 @@ def slices(
     Args:
         model: For a trajectory, this may be a list of snapshots.
         along: Whose eigenvectors to follow.
-        directions: Which, from 0 for the largest eigenvalue; -1 is the smallest.
+        directions: Which, from 0 for the largest eigenvalue; -1 is the smallest. None takes
+            the first three.
         posterior: Whose 3σ region is shown. None means Laplace's, or for a trajectory SWAG's.
         prior: Added to the loss.
         points: In each direction. Each takes a pass over the data, and one more for BatchNorm.
         reach: The distance to each side. None goes somewhat beyond the 3σ region.
         steps: Of Lanczos's method.
     """
-    if directions == (0, 1, 2) and isinstance(model, nn.Module):
-        directions = directions[: sum(p.numel() for p in model.parameters() if p.requires_grad)]
-    request = _Request(along, tuple(directions), posterior, points, reach, steps)
+    request = _Request(along, _listed(directions), posterior, points, reach, steps)
     options = {"prior": prior, "output": output}
     with landscape.posed(model, data, likelihood, seed, progress, **options) as (problem, run):
         centre, vectors, found = request.frame(problem, run)
@@ -138,9 +135,9 @@ def surface(
     progress: bool | None = None,
 ) -> Surface:
     """The loss on the plane of two eigenvectors. The arguments are those of `slices`."""
-    request = _Request(along, tuple(directions), posterior, points, reach, steps)
-    if len(directions) != 2:
-        raise InputError(f"a surface has two directions, and {len(directions)} were given.")
+    request = _Request(along, _listed(directions), posterior, points, reach, steps)
+    if len(request.directions) != 2:
+        raise InputError(f"a surface has two directions, and {len(request.directions)} were given.")
     options = {"prior": prior, "output": output}
     with landscape.posed(model, data, likelihood, seed, progress, **options) as (problem, run):
         centre, vectors, found = request.frame(problem, run)
@@ -166,8 +163,6 @@ class _Request:
         whole_number("steps", self.steps, at_least=2)
         for index in self.directions:
             whole_number("a direction", index, at_least=-self.steps)
-        if not self.directions or len(set(self.directions)) < len(self.directions):
-            raise InputError(f"directions is {self.directions}. Name different eigenvectors.")
         if self.reach is not None:
             real_number("reach", self.reach, above=0)
 
@@ -188,7 +183,12 @@ class _Request:
         else:
             landscape.require_one(problem)
             values, vectors_at = landscape.eigenpairs(problem, self.along, self.steps, run)
-            index = self._index(len(values))
+            index, is_exact = self._index(len(values)), len(values) == problem.network.layout.size
+            if (
+                not is_exact
+                and (index.minimum(len(values) - 1 - index) > max(2, self.steps // 8)).any()
+            ):
+                raise InputError("Lanczos finds the eigenvectors at the ends first. Raise steps.")
             centre, vectors, region = problem.starts.weights[0], vectors_at(index), "Laplace"
             # Without a prior, or at a saddle, a direction's width is that of the default prior.
             precision = values[index].clamp_min(0) + (problem.prior is None)
@@ -206,7 +206,7 @@ class _Request:
             {
                 "along": self.along,
                 "of": landscape.loss_name(problem),
-                "directions": self.directions,
+                "directions": self.directions or tuple(index.tolist()),
                 "eigenvalues": values[index],
                 "region": region,
                 "mean": mean,
@@ -220,4 +220,14 @@ class _Request:
             raise InputError(
                 f"directions is {self.directions}, but there are {count} eigenvectors, from 0."
             )
-        return torch.tensor(self.directions) % count
+        index = torch.tensor(self.directions or range(min(3, count))) % count
+        if len(index.unique()) < len(index):
+            raise InputError(f"directions is {self.directions}. Name different eigenvectors.")
+        return index
+
+
+def _listed(directions: Any) -> tuple[int, ...]:
+    """Empty for the default."""
+    if directions is None:
+        return ()
+    return tuple(directions) if isinstance(directions, Iterable) else (directions,)

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, eq=False)
 class Trajectory:
     """Attributes:
-    eigenvalues: The iterates' variance along each principal direction, falling.
+    eigenvalues: Of the last deviations' second moment, falling.
     learning_rate: None where the snapshots were given.
     """
 
@@ -41,7 +41,7 @@ class Trajectory:
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         from matplotlib.ticker import MaxNLocator
 
-        title = f"Principal directions of {self.snapshots} snapshots"
+        title = f"Deviations from the running mean of {self.snapshots} snapshots"
         ax = style.axis(ax, "Direction", "Share of the variance (%)", title)
         number, shares = torch.arange(1, len(self.eigenvalues) + 1), 100 * self.explained
         ax.bar(number.tolist(), shares.tolist(), color=style.GREY, label="this direction")

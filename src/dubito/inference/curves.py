@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dubito.base.run import Run, seeded
 from dubito.errors import FitError, InputError
-from dubito.inference.averaging import with_own_statistics
+from dubito.inference.averaging import batch_norms, with_own_statistics
 from dubito.inference.problem import Problem
 from dubito.inference.target import Target
 from dubito.inference.training import default_steps, endless, log_likelihood
@@ -44,6 +44,13 @@ def connect(
     """Between the problem's two starts: Adam on the mean over t of the loss at φ(t)."""
     if torch.equal(*problem.starts.weights):
         raise InputError("the two models have the same weights. Train each from its own start.")
+    norms = batch_norms(problem)
+    for name, (one, other) in problem.starts.buffers.items():
+        is_statistic = name.rpartition(".")[0] in norms and not name.endswith(("weight", "bias"))
+        if not (is_statistic or torch.equal(one, other)):
+            raise InputError(
+                f"the models differ in {name}, which is frozen, so no curve joins them."
+            )
     problem = problem.with_fixed_noise()
     target = Target(problem, problem.flat_prior(), for_mode=True, threads=run.threads)
     if not target.is_plain:

@@ -74,6 +74,18 @@ def some_rows(batches: Sequence[Batch], count: int) -> list[Batch]:
     return [b.take(slice(None, None, step)) if b.divisible else b for b in batches]
 
 
+def as_it_is(problem: Problem) -> NetworkPosterior:
+    """The starts as point estimates."""
+    return NetworkPosterior(
+        method=None,
+        likelihood=problem.likelihood,
+        prior={},
+        engine="loop",
+        network=problem.network,
+        draws=problem.starts,
+    )
+
+
 def mean_nll(posterior: NetworkPosterior, batches: Sequence[Batch]) -> float:
     total, count = 0.0, 0
     for predictive, targets in posterior._predictions(batches):

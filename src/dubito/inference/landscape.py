@@ -17,14 +17,15 @@ from dubito.base.run import Run, seeded
 from dubito.curvature.lanczos import lanczos
 from dubito.curvature.products import Matrix, Products
 from dubito.errors import InputError
-from dubito.inference.averaging import with_own_statistics
+from dubito.inference.averaging import batch_norms, with_own_statistics
 from dubito.inference.problem import Problem
+from dubito.inference.subspace import with_batch_statistics
 from dubito.inference.training import log_likelihood
 from dubito.network.modules import placement_of
 from dubito.priors import Normal
 
 _NO_PRIOR = Normal(precision=1e-30)
-_BULK = 1024
+_BULK, _BATCH_NORM_ROWS = 1024, 8192
 
 
 @contextlib.contextmanager
@@ -86,7 +87,14 @@ def eigenpairs(
     problem: Problem, matrix: Matrix, steps: int, run: Run
 ) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
     """Falling values, and the vectors by their index. All of them, up to `steps` weights."""
-    product, weights = products(problem, matrix), problem.starts.weights[0]
+    if batch_norms(problem):  # So that it is the curvature that training and `losses` meet.
+        share = _BATCH_NORM_ROWS / problem.rows
+        fixed = with_batch_statistics(problem, run, share)
+        scale = problem.rows / fixed.rows
+        product = replace(products(fixed, matrix), scale=scale)
+    else:
+        product = products(problem, matrix)
+    weights = problem.starts.weights[0]
     with run.stage("Curvature", min(steps, len(weights))) as show:
         if len(weights) <= steps:
             values, vectors = torch.linalg.eigh(product.dense(show))
@@ -108,17 +116,26 @@ def random_direction(like: Tensor, run: Run) -> Tensor:
 
 
 def row_gradients(problem: Problem, batches: Iterable[Batch]) -> Iterator[Tensor]:
-    """Of each row's NLL in turn, in eval mode."""
+    """Of each row's NLL in turn, without dropout. BatchNorm takes statistics from 32 rows."""
+    together = 32 if batch_norms(problem) else 1
+    if together > 1:
+        problem = with_batch_statistics(
+            replace(problem, data=problem.data.holding(list(batches))), Run()
+        )
+        batches = problem.data.whole
     network, start = problem.network, problem.starts
     weights = start.weights[0].detach().requires_grad_()
     for batch in batches:
-        for row in range(batch.rows):
-            one = batch.take(slice(row, row + 1))
+        for rows in torch.arange(batch.rows).tensor_split(max(1, batch.rows // together)):
+            some = batch.take(rows)
             with torch.enable_grad(), network.holding(weights, start.buffers_of(0)):
-                outputs = network.run(one.inputs)
-                nll = -problem.likelihood._total(outputs, one.targets, start.log_noise[0])
-                gradient = torch.autograd.grad(nll, weights)[0]
-            yield gradient
+                outputs = network.run(some.inputs)[None]
+                terms = -problem.likelihood.log_prob(outputs, some.targets, start.log_noise)
+                each = terms.reshape(some.rows, -1).sum(1)
+                gradients = [
+                    torch.autograd.grad(nll, weights, retain_graph=True)[0] for nll in each
+                ]
+            yield from gradients
 
 
 @torch.enable_grad()

@@ -33,6 +33,8 @@ class InSubspace(Belief):
     basis: Tensor
     prior_sd: float
     likelihood_temperature: float
+    #: The noise levels that were held fixed in sampling.
+    log_noise: Tensor
     sampled: Empirical
 
     @property
@@ -47,12 +49,14 @@ class InSubspace(Belief):
 
     def stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         header = {"prior_sd": self.prior_sd, "likelihood_temperature": self.likelihood_temperature}
-        return header, {"origin": self.origin, "basis": self.basis, **self.sampled.statistics}
+        own = {"origin": self.origin, "basis": self.basis, "log_noise": self.log_noise}
+        return header, own | dict(self.sampled.statistics)
 
     @classmethod
     def restore(cls, header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Self:
         rest = dict(tensors)
-        return cls(rest.pop("origin"), rest.pop("basis"), **header, sampled=Empirical(rest))
+        own: dict[str, Any] = {name: rest.pop(name) for name in ("origin", "basis", "log_noise")}
+        return cls(**own, **header, sampled=Empirical(rest))
 
 
 def random_basis(like: Tensor, rank: int, seed: int) -> Tensor:
@@ -68,8 +72,12 @@ def with_fixed_likelihood(problem: Problem, temperature: float, run: Run) -> Pro
     A likelihood that is worth only rows/temperature rows needs only a sample of them. And stored
     BatchNorm statistics fit one point in weight space, so those of fixed batches take their place.
     """
-    problem = problem.with_fixed_noise()
     share = max(_ROWS / problem.rows, _ROWS_FOR_EACH / temperature)
+    return with_batch_statistics(problem.with_fixed_noise(), run, share)
+
+
+def with_batch_statistics(problem: Problem, run: Run, share: float = 1) -> Problem:
+    """On that share of the rows, with BatchNorm working on fixed batches as it does in training."""
     norms = batch_norms(problem)
     if share >= 1 and not norms:
         return replace(problem, trains_differently=False, validation=None, unseen=())

@@ -99,8 +99,8 @@ class Subspace(Method):
             problem.require_one_model("Subspace")
         elif len(weights) > 2:
             raise InputError(f"a curve joins two models, and the list holds {len(weights)}.")
-        start, origin, basis, checks = self._directions(problem, run)
-        inside = replace(problem, starts=start)
+        start, origin, basis, checks = self._directions(_honestly_noisy(problem), run)
+        inside = _honestly_noisy(replace(problem, starts=start))
         gain = fit_checks.Gain(inside)
 
         def at(temperature: float, infer: Method = _QUICK) -> NetworkPosterior:
@@ -172,12 +172,23 @@ class Subspace(Method):
             prior=problem.prior or DEFAULT_PRIOR,
             network=problem.network,
             draws=averaging.with_own_statistics(problem, draws, run),
-            belief=subspace.InSubspace(origin, basis, self.prior_sd, temperature, sampled),
+            belief=subspace.InSubspace(
+                origin, basis, self.prior_sd, temperature, draws.log_noise[:1], sampled
+            ),
             # A tempered likelihood has no evidence.
-            estimates=inner.estimates if temperature == 1 else {},
+            estimates={
+                "likelihood_temperature": temperature,
+                **(inner.estimates if temperature == 1 else {}),
+            },
             checks=tuple(check for check in inner.checks if check.name != "kl_weight"),
         )
         return fit_checks.with_noise_from_validation(problem, posterior)
+
+
+def _honestly_noisy(problem: Problem) -> Problem:
+    """The residuals of a model that has overfitted would make every direction look narrow."""
+    fitted = fit_checks.with_noise_from_validation(problem, fit_checks.as_it_is(problem))
+    return replace(problem, starts=fitted.draws)
 
 
 def _tuned(

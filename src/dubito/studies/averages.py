@@ -33,7 +33,8 @@ class PolyakAverage:
         state_dict: The model at the average, with BatchNorm statistics of its own.
         sd: The average's standard error by parameter name, from the means of the blocks.
         sandwich: Its covariance in theory, Ā⁻¹CĀ⁻¹/(steps × batch size), over the directions of
-            positive curvature. None beyond 300 weights.
+            positive curvature. None beyond 300 weights, and for batches of differing shapes,
+        whose rows cannot be mixed.
         check: Whether the blocks are long enough to be independent.
     """
 
@@ -115,7 +116,7 @@ def polyak_average(
                     raise FitError(f"SGD diverged at a learning rate of {rate:.2g}. Lower it.")
         average = averaging.at(problem, problem.starts.at(means.mean(0, keepdim=True)), run)
         sandwich, layout = None, problem.network.layout
-        if layout.size <= scatter.DENSE:
+        if layout.size <= scatter.DENSE and len(problem.data.whole) == 1:
             there = replace(problem, starts=average)
             basin, rows = scatter.basin(there, run), scatter.some_rows(there, scatter.ROWS, run)
             slopes = scatter.scatter(there, rows, basin.directions, run).slopes / basin.curvatures

@@ -16,7 +16,7 @@ from dubito.inference import landscape
 from dubito.inference.flat_prior import PriorChoice
 from dubito.inference.posterior import Posterior
 from dubito.likelihoods import Likelihood
-from dubito.methods import SMC, SWAG, VI, Laplace
+from dubito.methods import SMC, SWAG, VI, Laplace, Subspace
 from dubito.methods.map import trained_start
 from dubito.methods.method import Method, as_method
 from dubito.network.modules import Output
@@ -120,10 +120,15 @@ def compare_evidence(
         if isinstance(model, Posterior):
             if "log_evidence" not in model.estimates:
                 raise InputError(f"the posterior {name!r} has no log_evidence.")
+            if isinstance(model.method, Subspace):
+                raise InputError(
+                    f"the subspace of {name!r} was fitted to the data, which flatters it."
+                )
             posteriors[str(name)] = model
             continue
         try:
             with landscape.posed(model, data, likelihood, seed, progress, **options) as posed:
+                landscape.require_one(posed[0])
                 problems[str(name)] = posed
         except InputError as error:
             raise InputError(f"for the model {name!r}, {error}") from error.__cause__

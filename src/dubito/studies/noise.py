@@ -39,6 +39,7 @@ class SGDNoise:
         which the step is unstable have inf.
     continuous: The same in the limit of small steps.
     assumptions: Verdicts on Gaussian noise, constant noise, small steps and a quadratic loss.
+    noise_sd: Of a Gaussian likelihood, given or fitted. It scales the loss, and so every rate.
     """
 
     learning_rate: float
@@ -52,6 +53,7 @@ class SGDNoise:
     stationary: Tensor
     continuous: Tensor
     assumptions: tuple[Check, ...] = field(default=())
+    noise_sd: tuple[float, ...] = ()
 
     @property
     def noise_scale(self) -> float:
@@ -116,6 +118,11 @@ class SGDNoise:
             f"trace of the gradient noise: {self.trace:.3g}\n"
             f"best constant rate for sampling: {self.best_learning_rate:.3g}"
         )
+        if self.best_learning_rate > (limit := 2 * (1 + self.momentum) / self.curvatures[0].item()):
+            summary += f" in theory, but SGD is stable only below {limit:.3g}"
+        if self.noise_sd:
+            levels = ", ".join(f"{sd:.3g}" for sd in self.noise_sd)
+            summary += f"\nnoise sd: {levels}; a rate for the squared error is ours over 2 sd²"
         return "\n".join([summary, *map(str, self.assumptions)])
 
 
@@ -178,7 +185,8 @@ def sgd_noise(
             _small_steps(study),
             _quadratic(problem, study, basin.smallest),
         )
-    return replace(study, assumptions=assumptions)
+    levels = torch.tensor(getattr(problem.likelihood, "noise_sd", None) or []).reshape(-1)
+    return replace(study, assumptions=assumptions, noise_sd=tuple(levels.tolist()))
 
 
 def checked(learning_rate: float, momentum: float) -> tuple[float, float]:

@@ -9,12 +9,13 @@ from torch import Tensor
 from dubito.base.batches import Batch
 from dubito.base.run import Run, seeded
 from dubito.errors import InputError
-from dubito.inference import landscape
+from dubito.inference import averaging, landscape
 from dubito.inference.problem import Problem
 
 #: Up to so many weights, all eigenvectors are found; beyond that, so many leading ones.
 DENSE, _LEADING = 300, 10
-#: The scatter is exact up to so many rows, and beyond that estimated from so many.
+#: The scatter is exact up to so many rows, and beyond that estimated from so many; with
+#: BatchNorm from 256, since each row then costs a whole batch.
 ROWS = 2048
 
 
@@ -58,6 +59,7 @@ def basin(problem: Problem, run: Run) -> Basin:
 
 def some_rows(problem: Problem, count: int, run: Run) -> list[Batch]:
     with seeded(run.child("rows").seed, problem.network.placement.device):
+        count = min(count, 256) if count <= ROWS and averaging.batch_norms(problem) else count
         return problem.data.sampled(count / problem.rows, None).whole
 
 

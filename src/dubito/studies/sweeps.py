@@ -2,19 +2,19 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from dubito.base.batches import Batch
 from dubito.base.data import Data
 from dubito.base.run import Run, seeded
 from dubito.base.settings import real_number, whole_number
 from dubito.errors import FitError, InputError
-from dubito.inference import averaging, examination, landscape
-from dubito.inference.beliefs import Empirical
+from dubito.inference import averaging, examination, fit_checks, landscape
 from dubito.inference.draws import Draws
 from dubito.inference.flat_prior import PriorChoice
 from dubito.inference.posterior import NetworkPosterior
@@ -25,7 +25,7 @@ from dubito.methods import SGMCMC, VI
 from dubito.methods.method import Method, as_method
 from dubito.network.modules import Output
 from dubito.plots import style
-from dubito.predictive import scores
+from dubito.predictive import Predictive, scores
 from dubito.samplers.adam import cosine_decay
 
 if TYPE_CHECKING:
@@ -161,7 +161,7 @@ class Sweep:
 
 
 class _Point(NamedTuple):
-    #: At each test element.
+    #: Each test row's, scaled so that the mean is that of the elements. Rows are independent.
     nll: Tensor
     scores: dict[str, float]
     doubts: tuple[str, ...]
@@ -229,7 +229,10 @@ def sweep(
                 if value == 1:
                     raise
                 doubts[value] = (str(error),)
-        baseline = [_scored(_point_estimate(problem, start), problem, unseen) for start in starts]
+        baseline = [
+            _scored(fit_checks.as_it_is(replace(problem, starts=start)), problem, unseen)
+            for start in starts
+        ]
         caveats = _caveats(problem)
     return _summary(over, dict(sorted(points.items())), baseline, doubts, caveats)
 
@@ -255,25 +258,22 @@ def _by_sgd(problem: Problem, run: Run) -> Draws:
     return best
 
 
-def _point_estimate(problem: Problem, start: Draws) -> NetworkPosterior:
-    return NetworkPosterior(
-        method=None,
-        likelihood=problem.likelihood,
-        prior={},
-        engine="loop",
-        network=problem.network,
-        draws=start,
-        belief=Empirical(),
-    )
-
-
 def _fitted(method: Method, problem: Problem, test: Data, run: Run) -> _Point:
     with seeded(run.seed, problem.network.placement.device):
         return _scored(method._fit(problem, run), problem, test)
 
 
 def _scored(posterior: NetworkPosterior, problem: Problem, test: Data) -> _Point:
-    values = posterior._pointwise(test)
+    by_row = []
+
+    def noted() -> Iterator[tuple[Predictive, Tensor]]:
+        for predictive, targets in posterior._predictions(test):
+            by_row.append(-predictive.log_prob(targets).reshape(len(targets), -1).sum(1).cpu())
+            yield predictive, targets
+
+    with seeded(0, problem.network.placement.device):
+        values = scores.pointwise(noted())
+    nll = torch.cat(by_row).double()
     summary, sizes = scores.summarise(values), problem.tensor_sizes()
     for kind in _READINGS:
         names = {f"{kind}_temperature/{name}": size for name, size in sizes.items() if size}
@@ -283,14 +283,21 @@ def _scored(posterior: NetworkPosterior, problem: Problem, test: Data) -> _Point
                 total / sum(sizes.values()) / posterior.method.temperature
             )
     doubts = tuple(check.name for check in posterior.checks if check.verdict != "ok")
-    return _Point(values["nll"], summary, doubts)
+    return _Point(nll * len(nll) / len(values["nll"]), summary, doubts)
 
 
 def _caveats(problem: Problem) -> tuple[str, ...]:
-    one, other = (problem.data.first().inputs.tensors for _ in range(2))
+    def marks(batch: Batch) -> Tensor:
+        """A number for each row that changes if the row is flipped, cropped or jittered."""
+        rows = [part.flatten(1).double() for part in batch.inputs.tensors if part.ndim > 1]
+        sums = [(part * torch.arange(part.shape[1]).to(part).cos()).sum(1) for part in rows]
+        return torch.cat([*sums, batch.targets.new_zeros(1).double()]).float().cpu()
+
+    # Rows may come in another order each time.
+    again = torch.isin(marks(problem.data.first()), torch.cat([*map(marks, problem.data)]))
     with_norms = bool(averaging.batch_norms(problem))
     found = {
-        "augmentation": not all(map(torch.equal, one, other)),
+        "augmentation": bool(again.double().mean() < 0.5),
         "BatchNorm": with_norms,
         "dropout": problem.trains_differently and not with_norms,
     }
