@@ -31,7 +31,7 @@ def run_split(folder: Path, name: str, index: int, options: argparse.Namespace) 
     started = time.perf_counter()
     encoding, _ = Encoding.learn(train, train.names[-1], "regression", ())
     recipe = Recipe.choose(len(train), encoding, options.method, options.effort)
-    posterior, own = fit_table(train, encoding, recipe, Run.start(index, options.threads, False))
+    posterior, own, _ = fit_table(train, encoding, recipe, Run.start(index, options.threads, False))
     seconds = time.perf_counter() - started
     scores = db.evaluate(posterior, test)
     if options.verbose:
@@ -48,7 +48,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="the folder that holds uci/")
     parser.add_argument("--sets", nargs="+", default=list(SPLITS))
     parser.add_argument("--splits", type=int, help="only the first so many")
-    parser.add_argument("--method", default="mclmc")
+    parser.add_argument("--method", default="auto")
     parser.add_argument("--effort", default="normal")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--verbose", action="store_true", help="print each split's checks")

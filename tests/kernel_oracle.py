@@ -13,7 +13,13 @@ from torch.testing import assert_close
 
 from dubito import likelihoods
 from dubito.base.batches import Batch, Inputs
-from dubito.inference.compiled import CompiledChains, CompiledNoUTurn, run_adam
+from dubito.inference.compiled import (
+    CompiledChains,
+    CompiledNoUTurn,
+    Minibatches,
+    run_adam,
+    run_langevin,
+)
 from dubito.network.kernel import library
 from dubito.network.kernel.density import FusedDensity
 from dubito.network.kernel.mlp import Mlp
@@ -26,6 +32,7 @@ LIKELIHOODS = {
     "known noise": likelihoods.Gaussian(noise_sd=0.7),
     "heteroscedastic": likelihoods.Heteroscedastic(),
     "bounded noise": likelihoods.Heteroscedastic(min_sd=0.4, max_sd=1.1),
+    "mixture": likelihoods.GaussianMixture(min_sd=0.4, max_sd=1.1),
     "bernoulli": likelihoods.Bernoulli(),
     "categorical": likelihoods.Categorical(),
 }
@@ -40,6 +47,10 @@ def written_out(name, outputs, y, log_noise):
         return -F.cross_entropy(outputs, y, reduction="none")
     if name == "bernoulli":
         return -(F.binary_cross_entropy_with_logits(outputs, y, reduction="none") * (y >= 0)).sum(1)
+    if name == "mixture":
+        mean, log_sd, logits = outputs.chunk(3, dim=1)
+        parts = torch.distributions.Normal(mean, (log_sd.exp().clamp_max(1.1) ** 2 + 0.4**2).sqrt())
+        return (logits.log_softmax(1) + parts.log_prob(y)).logsumexp(1)
     if name in ("inferred noise", "known noise"):
         mean, sd = outputs, log_noise.exp() if name == "inferred noise" else 0.7
     else:
@@ -54,6 +65,8 @@ def build(variant, name, rows, widths, columns, activation=nn.SiLU, bias=True, c
     outputs, y = columns, torch.randn(rows, columns)
     if name in ("heteroscedastic", "bounded noise"):
         outputs = 2 * columns
+    if name == "mixture":
+        outputs, y = 3 * columns, y[:, :1]
     if name == "bernoulli":
         y = (y > 0).float().masked_fill(y > 1.5, -100)
     if name == "categorical":
@@ -111,6 +124,11 @@ def run_everything():
         CompiledChains(density, positions, Pace.start(0.1 * ones, ones), 0.01, [1, 2, 3]).advance(
             3, ones
         )
+        stream = Minibatches(density, 64)
+        run_adam(stream.next(2), Adam(positions), 0.01 * ones[:, None].expand(3, 2))
+        names = ("reaches", "centres", "momenta", "virials", "squares")
+        vectors = {name: torch.zeros_like(positions) for name in names}
+        run_langevin(stream.next(3), [1, 2, 3], 0, ones.repeat(3, 1), 1, positions, **vectors)
         sampler = CompiledNoUTurn(density, 1e-3 * ones, torch.ones_like(positions), 4)
         sampler.step(sampler.init(positions, torch.randn_like), torch.randn_like)
     return density, positions

@@ -16,9 +16,9 @@ from kernel_oracle import ACTIVATIONS, LIKELIHOODS, SIZES, build, compare
 from torch.testing import assert_close
 
 import dubito as db
-from dubito.inference.compiled import CompiledChains, run_adam
+from dubito.inference.compiled import CompiledChains, Minibatches, run_adam, run_langevin
 from dubito.network.kernel import library
-from dubito.samplers import mclmc
+from dubito.samplers import langevin, mclmc
 from dubito.samplers.adam import Adam
 
 each_variant = pytest.mark.parametrize("variant", library.variants())
@@ -143,6 +143,38 @@ def test_mclmc_in_c_matches_its_twin_step_for_step(variant, step_size, max_error
         assert_close(chains.pace, pace, rtol=1e-3, atol=0)
         rejections += int(errors.isnan().sum())
     assert (rejections > 0) == (step_size > 0.2)
+
+
+@each_variant
+def test_minibatches_of_tiles_average_to_the_whole(variant):
+    *_, density = build(variant, "mixture", 250, (3, 5), 2)
+    positions, stream = 0.3 * torch.randn(3, density.size), Minibatches(density, 128)
+    halves = [stream.next(1)(positions) for _ in range(2)]
+    for whole, one, other in zip(density(positions), *halves, strict=True):
+        assert_close((one + other) / 2, whole, rtol=1e-5, atol=1e-4)
+        assert not torch.allclose(one, other)
+
+
+@each_variant
+def test_sghmc_in_c_matches_its_twin_step_for_step(variant):
+    density, start = with_prior(variant)
+    batches, seeds = Minibatches(density, 64).next(6), [5, 6, 7]
+    noise, reach = chains_of(density, start, seeds=seeds).noise, 0.02 * torch.rand_like(start)
+    strides = [langevin.Stride.at(step, 6, 0.9) for step in range(6)]
+    position, momentum, virial = start.clone(), torch.zeros_like(start), torch.zeros_like(start)
+    for step, stride in enumerate(strides):
+        gradient = dataclasses.replace(batches, batches=batches.batches[step, None])(position)[1]
+        virial += (start - position) * gradient
+        langevin.advance(position, momentum, gradient, noise(10 + step), reach, stride, 0.5)
+    ours, sums = (
+        start.clone(),
+        {n: torch.zeros_like(start) for n in ("momenta", "virials", "squares")},
+    )
+    table = torch.tensor([(*stride, 1) for stride in strides], dtype=torch.float64)
+    run_langevin(batches, seeds, 10, table, 0.5, ours, reaches=reach, centres=start, **sums)
+    assert_close(
+        (ours, sums["momenta"], sums["virials"]), (position, momentum, virial), rtol=1e-4, atol=1e-4
+    )
 
 
 def test_a_chain_is_the_same_alone_in_company_and_in_pieces():

@@ -14,6 +14,7 @@ from torch import Tensor, distributions
 from torch.distributions import Distribution
 
 from dubito.base.batches import require_finite
+from dubito.base.blend import Blend
 from dubito.base.settings import Settings, real_number
 from dubito.errors import InputError
 
@@ -21,6 +22,7 @@ __all__ = [
     "Bernoulli",
     "Categorical",
     "Gaussian",
+    "GaussianMixture",
     "Heteroscedastic",
     "Likelihood",
     "Poisson",
@@ -185,6 +187,34 @@ class Heteroscedastic(Likelihood):
 
     def _shape_advice(self) -> str:
         return _TWO_PER_TARGET
+
+
+@dataclass(frozen=True, kw_only=True)
+class GaussianMixture(Likelihood):
+    """One target from k Gaussians: k means, k log scales and then k logits (Bishop 1994).
+
+    It suits noise that is skewed, heavy-tailed or has several peaks. The bounds on each scale are
+    those of `Heteroscedastic`.
+    """
+
+    min_sd: float = 0.0
+    max_sd: float | None = None
+
+    def __post_init__(self) -> None:
+        Heteroscedastic.__post_init__(self)  # type: ignore[arg-type]
+
+    def distribution(self, outputs: Tensor) -> Blend:
+        if outputs.ndim < 3 or outputs.shape[-1] % 3:
+            raise InputError(
+                f"the model returns {tuple(outputs.shape[1:])}, but GaussianMixture needs three "
+                "outputs for each Gaussian: the means, then log scales, then logits."
+            )
+        shapes, logits = outputs.tensor_split([2 * outputs.shape[-1] // 3], dim=-1)
+        parts = Heteroscedastic.distribution(self, shapes)  # type: ignore[arg-type]
+        return Blend(parts.mean, parts.stddev, logits.log_softmax(-1))
+
+    def _shape_advice(self) -> str:
+        return "GaussianMixture predicts one target."
 
 
 @dataclass(frozen=True, kw_only=True)

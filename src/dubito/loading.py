@@ -48,28 +48,34 @@ def load(
     path = as_path(path)
     header, tensors = storage.read(path)
     try:
-        if "table" not in header:
-            if header["kind"] == "exact":
-                return _exact(header, tensors)
-            if model is None:
-                raise InputError("it needs the model's architecture. Call db.load(path, model).")
-            return _restored(header, tensors, model, likelihood, prior, output)
-        from dubito.tables.posterior import TablePosterior
-
-        return TablePosterior.restore(
-            header["table"],
-            lambda module: (
-                _restored(header, tensors, module, None, None, None)
-                if module
-                else _exact(header, tensors)
-            ),
-        )
+        return restored(header, tensors, model, likelihood, prior, output)
     except InputError as error:
         raise InputError(f"cannot load {path}: {error}") from None
     except (KeyError, TypeError) as error:
         raise InputError(
             f"{path} holds something that this Dubito does not know ({error}). Upgrade Dubito."
         ) from error
+
+
+def restored(
+    header: Mapping[str, Any],
+    tensors: Mapping[str, Tensor],
+    model: nn.Module | None = None,
+    likelihood: Likelihood | None = None,
+    prior: PriorChoice | None = None,
+    output: Output = None,
+) -> Posterior:
+    """From what a posterior stores."""
+    if "table" in header:
+        from dubito.tables.posterior import TablePosterior
+
+        inner = {key: value for key, value in header.items() if key != "table"}
+        return TablePosterior.restore(header["table"], lambda net: restored(inner, tensors, net))
+    if header["kind"] == "exact":
+        return _exact(header, tensors)
+    if model is None:
+        raise InputError("it needs the model's architecture. Call db.load(path, model).")
+    return _of_a_network(header, tensors, model, likelihood, prior, output)
 
 
 def _exact(header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Posterior:
@@ -81,7 +87,7 @@ def _exact(header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Posterio
     return kind(**settings, **tensors, checks=checks_from_json(header["checks"]))
 
 
-def _restored(
+def _of_a_network(
     header: Mapping[str, Any],
     tensors: Mapping[str, Tensor],
     model: nn.Module,

@@ -55,6 +55,11 @@ class Data:
     def __iter__(self) -> Iterator[Batch]:
         return self.batches()
 
+    @property
+    def in_memory(self) -> bool:
+        """The rows were given as tensors, so they are the same in every pass."""
+        return self._parts is not None
+
     def first(self, *, uncut: bool = False) -> Batch:
         batch = self._parts[0] if uncut and self._parts else next(iter(self), None)
         if batch is None or not batch.rows:

@@ -3,134 +3,166 @@
 import os
 import sys
 import time
+from collections.abc import Iterator
 from json import dumps
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
-
-from cyclopts import Parameter
+from typing import TYPE_CHECKING, Any
 
 from dubito.base.files import replacing, require_writable
 from dubito.base.settings import real_number, whole_number
+from dubito.cli.options import NO_FLAGS, Columns, Data, Effort, Flags, MethodName, Switch, Task
 from dubito.errors import InputError
 
 if TYPE_CHECKING:
     from dubito.tables.posterior import TablePosterior
 
-MethodName = Literal[
-    "mclmc", "nuts", "hmc", "slice", "smc", "sgmcmc", "vi", "vi-full", "vi-flow", "laplace",
-    "swag", "swa", "dropout", "ensemble", "map", "linear", "logistic", "gp",
-]  # fmt: skip
-
 
 def fit(
-    data: Path,
+    data: Data,
     /,
     *,
     target: str,
     out: Path | None = None,
-    method: MethodName = "mclmc",
-    task: Literal["regression", "classification"] | None = None,
-    drop: Annotated[tuple[str, ...], Parameter(negative=(), show_default=False)] = (),
-    effort: Literal["quick", "normal", "thorough"] = "normal",
+    method: MethodName = "auto",
+    task: Task | None = None,
+    drop: Columns = (),
+    keep: Columns = (),
+    effort: Effort = "normal",
     seed: int = 0,
+    flags: Flags = NO_FLAGS,
 ) -> None:
     """Fit a model to a table, score it on rows that it has not seen, and save it.
 
     Args:
-        data: A CSV file with headings in its first line.
+        data: A CSV, TSV, Excel, Parquet or JSON Lines file, or - for standard input.
         target: The column to predict.
         out: The model file to write. By default NAME.dubito, beside the data.
-        method: The default predicts best; the others are for comparing with it.
+        method: The default is mclmc, or sgmcmc beyond 20,000 rows. The others are for comparing.
         task: By default, text and two-valued targets are classes and other numbers are not.
         drop: A column to leave out. Repeat it for more.
+        keep: A column to use although it looks like an identifier.
         effort: Quick takes a quarter of the steps, and thorough four times as many.
         seed: The same seed gives the same model.
     """
     started = time.perf_counter()
+    from dubito.base.run import Run
     from dubito.cli import printing
     from dubito.tables.encoding import Encoding
+    from dubito.tables.fitting import Rows, fit_rows
     from dubito.tables.reading import read_table
+    from dubito.tables.recipe import EXACT, Recipe
 
-    whole_number("--seed", seed, at_least=0)
-    table = read_table(data)
+    run = Run.start(whole_number("--seed", seed, at_least=0), None, None)
     if out is None:
         folder = data.parent if data.is_file() and os.access(data.parent, os.W_OK) else Path()
-        out = folder / (Path(data.name.removesuffix(".gz")).stem + ".dubito")
+        name = "model" if str(data) == "-" else Path(data.name.removesuffix(".gz")).stem
+        out = folder / f"{name}.dubito"
     _require_safe_output(out, data)
     _require_model_or_nothing(out)
-    encoding, notices = Encoding.learn(table, target, task, drop)
-    rows = len(encoding.labelled(table))
-    printing.what_was_read(table, rows, encoding, notices)
-
-    from dubito.base.run import Run
-    from dubito.tables.fitting import fit_table
-    from dubito.tables.recipe import Recipe
-
-    recipe = Recipe.choose(rows, encoding, method, effort)
+    table = read_table(data, [target], flags.reading())
+    encoding, notices = Encoding.learn(table, target, task, drop, keep, plain=method in EXACT)
+    labelled = encoding.labelled(table)
+    printing.what_was_read(table, labelled, encoding, notices)
+    recipe = Recipe.choose(len(labelled), encoding, method, effort)
     printing.what_will_run(recipe, encoding)
-    posterior, scores = fit_table(table, encoding, recipe, Run.start(seed, None, None))
+    rows = Rows.of(labelled, encoding, recipe, run)
+    del table, labelled  # Their text takes far more room than the numbers.
+    posterior, scores, scored = fit_rows(rows, run)
     posterior.save(out)
     print(f"engine: {posterior.engine}")
-    printing.scores(f"Scores on {rows:,} rows, each predicted without having seen it", scores)
+    printing.scores(f"Scores on {scored:,} rows, each predicted without having seen it", scores)
     printing.checks(posterior.checks)
     print(f"\nSaved {out} after {time.perf_counter() - started:.1f} s.")
 
 
-def predict(model: Path, data: Path, /, *, out: Path | None = None, level: float = 0.95) -> None:
-    """Write the table's rows as CSV, each with its prediction and uncertainty.
+def predict(
+    model: Path,
+    data: Data,
+    /,
+    *,
+    out: Path | None = None,
+    level: float = 0.95,
+    flags: Flags = NO_FLAGS,
+) -> None:
+    """Write the table's rows, each with its prediction and uncertainty.
 
     Args:
         model: A file written by dubito fit.
-        data: A CSV file with the model's input columns, in any order.
-        out: The CSV file to write. By default, standard output.
+        data: A table with the model's input columns, in any order.
+        out: A .csv, .tsv, .xlsx, .parquet or .jsonl file. By default, CSV on standard output.
         level: The probability that the interval from lower to upper holds.
     """
+    from dubito.base.run import Run
     from dubito.cli import printing
-    from dubito.tables.reading import read_table
-    from dubito.tables.writing import write_predictions
+    from dubito.tables import answers, writing
+    from dubito.tables.reading import opened
 
     real_number("--level", level, above=0, below=1)
     if out is not None:
         _require_safe_output(out, model, data)
-        if out.suffix.lower() in (".xlsx", ".xls", ".parquet", ".json", ".jsonl", ".gz", ".dubito"):
-            raise InputError(f"predict writes CSV, and {out} is not the name of a CSV file.")
-    posterior, table = _table_model(model), read_table(data)
-    if out is None:
-        unfamiliar = write_predictions(posterior, table, level, sys.stdout.buffer)
-    else:
-        with replacing(out) as file:
-            unfamiliar = write_predictions(posterior, table, level, file)
+        writing.require_format(out)
+    posterior, rows, unfamiliar = _table_model(model), 0, 0
+    encoding = posterior._encoding
+    with opened(data, encoding.names, flags.reading()) as tables:
+        for table in map(
+            encoding.matched, tables
+        ):  # So that a bad cell stops it before any output.
+            encoding, rows = encoding.adapted(table), rows + len(table)
+        printing.notes(table.notices)
+        run = Run(progress=None if out or not sys.stdout.isatty() else False)
+
+        def pieces() -> Iterator[Any]:
+            nonlocal unfamiliar
+            matched = map(encoding.matched, tables)
+            with run.stage("Predicting", rows) as show:
+                for headings, frame in answers.with_predictions(
+                    posterior, encoding, matched, level
+                ):
+                    unfamiliar += int(frame.to_series(-1).sum())
+                    yield headings, frame
+                    show(len(frame))
+
+        if out is None:
+            writing.write(pieces(), sys.stdout.buffer, None)
+        else:
+            writing.require_format(out, rows, len(table.names) + encoding.outcome.width + 7)
+            with replacing(out) as file:
+                writing.write(pieces(), file, out)
     printing.doubts(posterior.checks)
     if unfamiliar:
         printing.note(
-            f"{unfamiliar:,} of {len(table):,} rows are unlike the training data, "
+            f"{unfamiliar:,} of {rows:,} rows are unlike the training data, "
             'and are marked in the column "unfamiliar".'
         )
 
 
-def evaluate(
-    model: Path, data: Path, /, *, json: Annotated[bool, Parameter(negative=())] = False
-) -> None:
+def evaluate(model: Path, data: Data, /, *, json: Switch = False, flags: Flags = NO_FLAGS) -> None:
     """Score a model on a table that has the target column. Use rows that it was not fitted to.
 
     Args:
         model: A file written by dubito fit.
-        data: A CSV file with the model's input columns and its target.
+        data: A table with the model's input columns and its target.
         json: Print the scores as one JSON object.
     """
-    from dubito import evaluation
     from dubito.cli import printing
-    from dubito.tables.reading import read_table
+    from dubito.predictive import scores
+    from dubito.tables.reading import opened
 
-    posterior, table = _table_model(model), read_table(data)
-    labelled = posterior._encoding.labelled(table)
-    scores = evaluation.evaluate(posterior, labelled)
-    printing.skipped(table, len(labelled), posterior._encoding)
+    posterior, rows = _table_model(model), 0
+    encoding = posterior._encoding
+    with opened(data, encoding.names, flags.reading()) as tables:
+        for table in map(encoding.matched, tables):
+            rows += len(table)
+            encoding.adapted(labelled := encoding.labelled(table)).outcome.targets(labelled)
+        values = scores.pointwise(posterior._predictions(tables))
+    printing.notes(table.notices)
+    printing.skipped(rows, scored := len(values["nll"]), table, encoding)
     printing.doubts(posterior.checks)
     if json:
-        print(dumps(scores))
+        print(dumps(scores.summarise(values)))
     else:
-        printing.scores(f"Scores on {len(labelled):,} rows of {data}", scores, spaced=False)
+        title = f"Scores on {scored:,} rows of {table.name}"
+        printing.scores(title, scores.summarise(values), spaced=False)
 
 
 def _table_model(path: Path) -> "TablePosterior":

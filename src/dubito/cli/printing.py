@@ -8,11 +8,12 @@ from collections.abc import Mapping, Sequence
 from dubito.checks import Check
 from dubito.network.kernel import library
 from dubito.tables.encoding import Encoding
-from dubito.tables.features import CategoryFeature
+from dubito.tables.features import CategoryFeature, DateFeature, NumberFeature
 from dubito.tables.outcomes import ClassOutcome
-from dubito.tables.reading import Table, quoted
 from dubito.tables.recipe import Recipe
+from dubito.tables.table import Table, listed, quoted
 
+_KINDS = {NumberFeature: "numeric", DateFeature: "dated", CategoryFeature: "categorical"}
 _MEANINGS = {
     "nll": "negative log-likelihood; lower is better",
     "rmse": "typical error, in the target's units",
@@ -29,34 +30,40 @@ def note(text: str) -> None:
     print(f"note: {text}", file=sys.stderr)
 
 
-def what_was_read(table: Table, rows: int, encoding: Encoding, notices: Sequence[str]) -> None:
+def notes(texts: Sequence[str]) -> None:
+    for text in texts:
+        note(text)
+
+
+def what_was_read(
+    table: Table, labelled: Table, encoding: Encoding, notices: Sequence[str]
+) -> None:
     outcome = encoding.outcome
-    print(f"data:   {table.name}, {rows:,} rows")
+    print(f"data:   {table.name}, {len(labelled):,} rows")
     if isinstance(outcome, ClassOutcome):
-        print(f"target: {quoted(outcome.name)}, {outcome.width} classes ({_some(outcome.classes)})")
+        kind = f"{outcome.width} classes ({listed(outcome.classes)})"
     else:
-        print(
-            f"target: {quoted(outcome.name)}, a number "
-            f"with mean {_number(outcome.mean)} and sd {_number(outcome.sd)}"
-        )
-    labels = [f.name for f in encoding.features if isinstance(f, CategoryFeature)]
-    numeric = len(encoding.features) - len(labels)
-    kinds = [f"{numeric} numeric"] if numeric else []
-    kinds += [f"{len(labels)} categorical ({_some(labels)})"] if labels else []
+        values = outcome.targets(labelled).numpy()
+        kind = f"a number with mean {_number(values.mean())} and sd {_number(values.std())}"
+        kind += ", fitted on a log-like scale" * bool(outcome.bend)
+    print(f"target: {quoted(outcome.name)}, {kind}")
+    kinds = []
+    for feature, word in _KINDS.items():
+        if names := [one.name for one in encoding.features if isinstance(one, feature)]:
+            kinds.append(f"{len(names):,} {word}" + f" ({listed(names)})" * (word != "numeric"))
     print(f"inputs: {', '.join(kinds)}", flush=True)
-    skipped(table, rows, encoding)
-    for notice in notices:
-        note(notice)
+    skipped(len(table), len(labelled), table, encoding)
+    notes(notices)
 
 
-def skipped(table: Table, rows: int, encoding: Encoding) -> None:
-    if rows < len(table):
+def skipped(rows: int, labelled: int, some: Table, encoding: Encoding) -> None:
+    if labelled < rows:
         name = encoding.outcome.name
-        cells = table.column(name).filter(~encoding.outcome.present(table)).str.strip_chars()
+        cells = some.column(name).filter(~encoding.outcome.present(some)).str.strip_chars()
         spellings = [cell for cell in cells.unique(maintain_order=True) if cell]
         note(
-            f"Skipped {len(table) - rows:,} of {len(table):,} rows, which have no {quoted(name)}."
-            + (f" {_some(spellings)} counts as missing." if spellings else "")
+            f"Skipped {rows - labelled:,} of {rows:,} rows, which have no {quoted(name)}."
+            + (f" {listed(spellings)} counts as missing." if spellings else "")
         )
 
 
@@ -93,7 +100,3 @@ def doubts(results: Sequence[Check]) -> None:
 
 def _number(value: float) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:#.4g}"
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(map(quoted, names[:6])) + (", ..." if len(names) > 6 else "")

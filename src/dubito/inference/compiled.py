@@ -1,11 +1,12 @@
-"""The loops of Adam, MCLMC and NUTS inside the kernel.
+"""The loops of Adam, SGHMC, MCLMC and NUTS inside the kernel.
 
 A gradient of a small network takes tens of microseconds, and a step of any in torch takes
 hundreds. Each loop is tested step for step against its twin in `dubito.samplers`.
 """
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -19,8 +20,53 @@ from dubito.samplers.mclmc import Chains, Pace
 from dubito.samplers.nuts import NoUTurn
 
 
+class Minibatches:
+    """An endless stream of whole tiles, in a new order each epoch. The rows must be mixed."""
+
+    def __init__(self, density: FusedDensity, rows: int) -> None:
+        self._density, self._tiles = density, max(1, round(rows / library.TILE))
+        self._waiting = torch.zeros(0, dtype=torch.long)
+        self.steps_per_call = self.next(0).steps_per_call
+
+    def next(self, steps: int) -> FusedDensity:
+        wanted, tiles = steps * self._tiles, len(self._density.inputs)
+        epochs = range(math.ceil((wanted - len(self._waiting)) / tiles))
+        order = torch.cat([self._waiting, *(torch.randperm(tiles) for _ in epochs)])
+        self._waiting = order[wanted:]
+        return replace(self._density, batches=order[:wanted].view(steps, self._tiles))
+
+
+def run_langevin(
+    density: FusedDensity,
+    seeds: Sequence[int],
+    first_step: int,
+    strides: Tensor,
+    temperature: float,
+    position: Tensor,
+    **vectors: Tensor,
+) -> None:
+    """A step for each row of `strides`. The vectors are those of kernel.h."""
+    keys = _keys(seeds)
+    arguments = library.Langevin(
+        first_step=first_step,
+        steps=len(strides),
+        seeds=address(keys, torch.uint32, (len(position), 2)),
+        strides=address(strides, torch.float64, (len(strides), 3)),
+        temperature=temperature,
+        **{
+            name: address(vectors[name], shape=position.shape)
+            for name in ("reaches", "centres", "momenta", "virials", "squares")
+        },
+    )
+    density.run(library.Task.LANGEVIN, position, arguments, len(strides))
+
+
+def _keys(seeds: Sequence[int]) -> Tensor:
+    return torch.tensor([divmod(seed, 2**32) for seed in seeds], dtype=torch.uint32)
+
+
 def run_adam(density: FusedDensity, adam: Adam, rates: Tensor) -> None:
-    """Take a full-batch step for each column of `rates`, which is `(chains, steps)`."""
+    """Take a step for each column of `rates`, which is `(chains, steps)`."""
     rates, shape = rates.contiguous(), adam.position.shape
     steps = rates.shape[1]
     arguments = library.Adam(
@@ -70,7 +116,7 @@ class CompiledChains(Chains):
     ) -> None:
         super().__init__(position, pace, max_error)
         self._density = density
-        self._seeds = torch.tensor([divmod(seed, 2**32) for seed in seeds], dtype=torch.uint32)
+        self._seeds = _keys(seeds)
         # Step t uses draws 2t and 2t + 1, so step 0 is left for the first velocity.
         self._steps = 1
         self._velocity = torch.nn.functional.normalize(self.noise(0), dim=1)

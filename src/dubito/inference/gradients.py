@@ -50,6 +50,7 @@ class Gradients:
         self._buffers = {name: values.clone() for name, values in buffers.items()}
         self.exact = takes_all_rows(problem)
         self.per_epoch = 1 if self.exact else problem.batches
+        self.stream = None if self.exact or frame else target.minibatches()
         #: The rows of the latest batch.
         self.rows = problem.rows
 

@@ -1,16 +1,17 @@
 """Chains of SG-MCMC under way: their tuning, and the temperatures that they really run at."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from dubito.checks import Check, judge
+from dubito.inference.compiled import run_langevin
 from dubito.inference.gradients import Gradients
 from dubito.inference.tensors import Tensors
 from dubito.samplers import langevin
-from dubito.samplers.kernel import Noise
+from dubito.samplers.kernel import chain_noise
 from dubito.samplers.langevin import Stride
 
 #: Up to so many coordinates, each has a mass of its own: its mean squared gradient.
@@ -36,13 +37,14 @@ class LangevinChains:
         gradients: Gradients,
         position: Tensor,
         tensors: Tensors,
-        noise: Noise,
+        seeds: Sequence[int],
         *,
         momentum: float,
         temperature: float,
         cycle: int | None,
     ) -> None:
-        self._gradients, self._tensors, self._noise = gradients, tensors, noise
+        self._gradients, self._tensors, self._seeds = gradients, tensors, seeds
+        self._noise, self._steps = chain_noise(seeds, position.device), 0
         self._beta, self._temperature, self._cycle = momentum, temperature, cycle
         self.position, self.momentum = position.clone(), torch.zeros_like(position)
         self.scale, self.step_size = torch.ones_like(position), position.new_ones(len(position), 1)
@@ -54,7 +56,10 @@ class LangevinChains:
         """From the top of a cycle. If watched, the gradients go into the next `precondition`."""
         reach = self.step_size * self.scale
         virial, read = torch.zeros_like(self.position), math.ceil(steps / 4)
-        for step in range(steps):
+        if self._gradients.stream:
+            squares = self._in_the_kernel(steps, read, reach, virial, show)
+            self._squares += [self._squared((squares / steps).sqrt())] * watch
+        for step in range(0 if self._gradients.stream else steps):
             gradient = self._gradients(self.position)
             if step >= steps - read:
                 virial.addcmul_(self.centre - self.position, gradient)
@@ -66,6 +71,33 @@ class LangevinChains:
             )
             show(1)
         self.configurational = self._tensors.means(virial) / read
+
+    def _in_the_kernel(
+        self, steps: int, read: int, reach: Tensor, virial: Tensor, show: Callable[[int], None]
+    ) -> Tensor:
+        """Returns the summed squared gradients."""
+        stream, squares = self._gradients.stream, torch.zeros_like(virial)
+        assert stream is not None
+        strides = [
+            (*Stride.at(i, self._cycle, self._beta), i >= steps - read) for i in range(steps)
+        ]
+        for block in torch.tensor(strides, dtype=torch.float64).split(stream.steps_per_call):
+            run_langevin(
+                stream.next(len(block)),
+                self._seeds,
+                self._steps,
+                block,
+                self._temperature,
+                self.position,
+                reaches=reach,
+                centres=self.centre,
+                momenta=self.momentum,
+                virials=virial,
+                squares=squares,
+            )
+            self._steps += len(block)
+            show(len(block))
+        return squares
 
     def slow_down_if_hot(self) -> None:
         """For good: such a chain has come to a stiffer place than any where it was tuned."""

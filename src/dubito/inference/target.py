@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dubito.base.batches import Batch
 from dubito.base.spaces import AllWeights
+from dubito.inference.compiled import Minibatches
 from dubito.inference.draws import Draws
 from dubito.inference.flat_prior import FlatPrior
 from dubito.inference.problem import Problem, Region
@@ -17,6 +18,8 @@ from dubito.network.kernel.density import FusedDensity
 
 #: On a minibatch, the kernel beats torch's matrix products up to about so many weights.
 _MAX_FUSED_MINIBATCH_WEIGHTS = 20_000
+#: From so many rows on, batches that are made of fixed tiles of rows vary enough.
+_MIN_TILED_ROWS = 4096
 
 
 class Target:
@@ -93,6 +96,34 @@ class Target:
             return None
         return self._fused_likelihood.with_prior(
             self.likelihood_scale, self._prior_mean, self.prior_precision
+        )
+
+    def minibatches(self) -> Minibatches | None:
+        """For loops inside the kernel, where it covers the whole density and the rows are many."""
+        problem = self.problem
+        size = problem.rows // problem.batches
+        if not (self.is_plain and self._may_fuse) or problem.rows < _MIN_TILED_ROWS or size < 48:
+            return None
+        if self._mixed is None:
+            return None
+        density = self._mixed.with_prior(
+            self.likelihood_scale, self._prior_mean, self.prior_precision
+        )
+        return Minibatches(density, size)
+
+    @cached_property
+    def _mixed(self) -> FusedDensity | None:
+        data = self.problem.data
+        if (
+            not self._packed(self.problem.sample[0].take(slice(2)), minibatch=True)
+            or not data.in_memory
+        ):
+            return None
+        order = torch.randperm(self.problem.rows, generator=torch.Generator().manual_seed(0))
+        return (
+            self._packed(data.whole[0].take(order), minibatch=True)
+            if len(data.whole) == 1
+            else None
         )
 
     @cached_property

@@ -42,7 +42,8 @@ def train(
     batches = 1 if whole else problem.batches
     steps = default_steps(batches) if epochs is None else batches * epochs
     trial_steps = 0 if learning_rate else math.ceil(steps / 20)
-    groups = [starts] if whole else [starts[i : i + 1] for i in range(len(starts))]
+    together = whole or target.minibatches() is not None
+    groups = [starts] if together else [starts[i : i + 1] for i in range(len(starts))]
 
     trained = []
     with run.stage("Training", len(groups) * (steps + len(_RATES) * trial_steps)) as show:
@@ -128,12 +129,15 @@ class _Trainer:
         target, compiled = self.target, self.target.compiled if self.whole else None
         adam = Adam(target.position(self.start))
         buffers = {name: values.clone() for name, values in self.start.buffers.items()}
-        batches = endless(target.problem)
+        batches, stream = endless(target.problem), None if self.whole else target.minibatches()
+        at_once = compiled or stream
         for stretch in (rates[:, None] * cosine_decay(steps)).split(
             math.ceil(steps / looks), dim=1
         ):
-            for block in stretch.split(compiled.steps_per_call if compiled else 1, dim=1):
-                if compiled:
+            for block in stretch.split(at_once.steps_per_call if at_once else 1, dim=1):
+                if stream:
+                    run_adam(stream.next(block.shape[1]), adam, block)
+                elif compiled:
                     run_adam(compiled, adam, block)
                 elif self.whole:
                     adam.step(target(adam.position)[1], block)

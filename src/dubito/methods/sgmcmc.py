@@ -22,7 +22,6 @@ from dubito.inference.target import Target
 from dubito.inference.tensors import Tensors
 from dubito.methods.map import trained_start
 from dubito.methods.method import Method
-from dubito.samplers.kernel import chain_noise
 
 _TUNINGS = 4
 
@@ -163,7 +162,7 @@ class SGMCMC(Method):
             gradients,
             0 * position if frame else position,
             tensors,
-            chain_noise(run.seeds("chain", len(position)), position.device),
+            run.seeds("chain", len(position)),
             momentum=self.momentum,
             temperature=self.temperature,
             cycle=plan.thin if self.cyclical else None,

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, Normal, Poisson, StudentT
 
+from dubito.base.blend import Blend
 from dubito.errors import InputError
 
 
@@ -128,6 +129,8 @@ def crps(law: Distribution, targets: Tensor) -> Tensor:
     """
     if isinstance(law, Normal):
         return _crps_of_normals(law.loc, law.scale.square(), targets)
+    if isinstance(law, Blend):
+        return _crps_of_points(*law.points(), targets)
     return (_crps_of_counts if is_counts(law) else _crps_by_quadrature)(law, targets)
 
 
@@ -150,6 +153,15 @@ def _crps_of_normals(means: Tensor, variances: Tensor, targets: Tensor) -> Tenso
     own = (2 * (variances / math.pi).sqrt()).mean(0)
     between = (own + (draws - 1) * spread / max(count, 1)) / draws
     return _mean_absolute(targets - means, variances).mean(0) - between / 2
+
+
+def _crps_of_points(points: Tensor, shares: Tensor, targets: Tensor) -> Tensor:
+    """Of weighted points on the last axis, by sorting them."""
+    points, order = points.sort(-1)
+    shares = shares.gather(-1, order)
+    ranks = shares.cumsum(-1) - shares / 2
+    misses = points - targets[..., None]
+    return (2 * shares * misses * ((misses > 0).to(ranks) - ranks)).sum(-1)
 
 
 def _mean_absolute(centre: Tensor, variance: Tensor) -> Tensor:

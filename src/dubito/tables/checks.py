@@ -9,6 +9,12 @@ from torch import Tensor
 
 from dubito.checks import Check, judge
 from dubito.predictive.scores import Pointwise
+from dubito.tables.encoding import Encoding
+from dubito.tables.features import CategoryFeature
+from dubito.tables.table import listed, quoted
+
+#: The misses that are left by one column, as a share of those by chance.
+_LEAK_OF_NUMBERS, _LEAK_OF_CLASSES = 0.001, 0.02
 
 
 def skill(unseen: Pointwise, targets: Tensor) -> Check:
@@ -46,3 +52,51 @@ def outliers(unseen: Pointwise, lines: NDArray[np.int64], unit: str) -> list[Che
     )
     remedy = "Look for a typing error or a totals row. If there is none, rare misses can be large."
     return [judge("outliers", excess[worst[0]].item(), finding, remedy, warn=True)]
+
+
+def leaks(encoding: Encoding, inputs: Tensor, targets: Tensor) -> list[Check]:
+    """Does one column nearly give the target away? The rows are in a random order.
+
+    Rows are sorted by the column, and each is predicted by the next. Listed only when it warns.
+    """
+    if len(encoding.features) < 2 or len(targets) < 30:
+        return []
+    step = math.ceil(len(targets) / 5000)
+    inputs, targets = inputs[::step], targets[::step]
+    is_number = targets.is_floating_point()
+    targets = (
+        torch.searchsorted(targets.sort().values, targets.contiguous()) if is_number else targets
+    )
+
+    def miss(ordered: Tensor) -> float:
+        changes = ordered.diff().double()
+        return (changes.square() if is_number else changes != 0).sum().item()
+
+    by_chance = miss(
+        targets[torch.randperm(len(targets), generator=torch.Generator().manual_seed(0))]
+    )
+    shares = {}
+    for feature, place in zip(encoding.features, encoding.places, strict=True):
+        own = inputs[:, place]
+        if isinstance(feature, CategoryFeature):
+            keys = own @ torch.arange(1.0, feature.width + 1)
+        else:
+            keys = own[:, 0] + (1e6 * own[:, 1] if feature.scale.has_gaps else 0)
+        # Each border between two groups of equal targets costs one miss that is no miss.
+        ordered = targets[keys.argsort(stable=True)]
+        borders = miss(targets.sort().values)
+        shares[feature.name] = max(0, miss(ordered) - borders) / max(by_chance - borders, 1e-9)
+        if isinstance(feature, CategoryFeature) and is_number:
+            keys = keys.sort().values
+            same = (keys.diff() == 0) & (keys[1:] > 0)  # Rare labels have no number.
+            if same.double().mean() > 0.8:
+                within = ordered.diff()[same].double().square().sum().item()
+                shares[feature.name] = within / max(by_chance, 1e-9)
+    limit = _LEAK_OF_NUMBERS if is_number else _LEAK_OF_CLASSES
+    if not (
+        names := [name for name in sorted(shares, key=shares.__getitem__) if shares[name] < limit]
+    ):
+        return []
+    finding = f"{listed(names)} by itself nearly gives {quoted(encoding.outcome.name)} away."
+    remedy = "If it is not known when you predict, the scores are too good: use --drop."
+    return [judge("leak", shares[names[0]], finding, remedy, warn=True)]

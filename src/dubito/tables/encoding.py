@@ -1,97 +1,186 @@
 """How a whole table is turned into tensors, the same way at fitting and ever after."""
 
+import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from dubito.base.blend import Bend
 from dubito.errors import InputError
-from dubito.tables.features import CategoryFeature, Feature, NumberFeature, learn_feature
-from dubito.tables.notices import about_headings, about_labels
+from dubito.tables.columns import learn_feature
+from dubito.tables.features import CategoryFeature, DateFeature, Feature, NumberFeature, Scale
+from dubito.tables.landmarks import landmarks
+from dubito.tables.limits import MIN_ROWS
+from dubito.tables.notices import about_labels, about_set_aside
+from dubito.tables.novelty import Novelty
+from dubito.tables.numbers import Style
 from dubito.tables.outcomes import ClassOutcome, NumberOutcome, Outcome, Task, learn_outcome
-from dubito.tables.reading import Table, quoted
+from dubito.tables.table import Table, quoted
 
-MIN_ROWS = 8
-_FEATURES: dict[str, type[Feature]] = {"number": NumberFeature, "category": CategoryFeature}
+_FEATURES: dict[str, type[Feature]] = {
+    "number": NumberFeature,
+    "date": DateFeature,
+    "category": CategoryFeature,
+}
 _OUTCOMES: dict[str, type[Outcome]] = {"number": NumberOutcome, "class": ClassOutcome}
+_NESTED = {"scale": Scale, "style": Style, "bend": Bend}
+_SAMPLE_ROWS = 100_000
 
 
 @dataclass(frozen=True)
 class Encoding:
+    """Attributes:
+    columns: All of the training table's, in order.
+    set_aside: The reason, for each column that is neither an input nor the target.
+    """
+
     features: Sequence[Feature]
     outcome: Outcome
+    columns: Sequence[str] = ()
+    has_headings: bool = True
+    novelty: Novelty | None = None
+    set_aside: Sequence[tuple[str, str]] = ()
 
     @classmethod
     def learn(
-        cls, table: Table, target: str, task: Task | None, drop: Sequence[str]
+        cls,
+        table: Table,
+        target: str,
+        task: Task | None = None,
+        drop: Sequence[str] = (),
+        keep: Sequence[str] = (),
+        *,
+        plain: bool = False,
     ) -> tuple["Encoding", list[str]]:
-        """Also gives notices of whatever is set aside or assumed."""
-        target, dropped = table.find(target), [table.find(name) for name in drop]
+        """Also gives notices of whatever is set aside or assumed. `plain` is `learn_outcome`'s."""
+        target, dropped, kept = table.find(target), *({*map(table.find, n)} for n in (drop, keep))
         if target in dropped:
             raise InputError(f"{quoted(target)} is the target, so it cannot be dropped.")
-        outcome, notices = learn_outcome(table, target, task)
+        outcome, notices = learn_outcome(table, target, task, plain=plain)
         usable = cls([], outcome).labelled(table)
         if len(usable) < MIN_ROWS:
             raise InputError(
                 f"{table.name} has {len(usable)} rows with a value for {quoted(target)}. "
                 f"Fitting needs at least {MIN_ROWS}."
             )
-        features = []
-        for name, heading in zip(table.names, table.headings, strict=True):
-            if name == target or name in dropped:
-                continue
+        found: dict[str, Feature | str] = dict.fromkeys(sorted(dropped), "it was dropped")
+        others = [name for name in table.names if name != target and name not in dropped]
+        for name in others:
             try:
-                feature = learn_feature(usable, name) if heading.strip() else "it has no heading"
+                found[name] = learn_feature(usable, name, keep=name in kept or len(others) == 1)
             except InputError as error:
                 raise InputError(f"{error} To do without the column, use --drop.") from None
-            if isinstance(feature, str):
-                notices.append(f"Set aside {quoted(name)}: {feature}.")
-            else:
-                features.append(feature)
+        features = [feature for feature in found.values() if not isinstance(feature, str)]
+        set_aside = tuple((name, why) for name, why in found.items() if isinstance(why, str))
+        notices += about_set_aside([pair for pair in set_aside if pair[0] not in dropped])
+        if not features:
+            problem = f"{table.name} has no column to predict {quoted(target)} from."
+            raise InputError(" ".join([problem, *notices[:3]]))
         for column in (*features, outcome):
             if isinstance(column, CategoryFeature | ClassOutcome):
                 notices += about_labels(usable, column.name)
-        numeric = [
-            c.name for c in (*features, outcome) if isinstance(c, NumberFeature | NumberOutcome)
+        encoding = cls(features, outcome, tuple(table.names), table.has_headings, None, set_aside)
+        return encoding._refined(usable), [*table.notices, *notices]
+
+    def _refined(self, table: Table) -> "Encoding":
+        """With what shows only when the columns are seen together."""
+        table = table.rows(slice(None, None, -(-len(table) // _SAMPLE_ROWS)))
+        targets = self.outcome.targets(table).numpy()
+        if isinstance(self.outcome, ClassOutcome):
+            columns = targets[:, None] == np.argsort(-np.bincount(targets), kind="stable")[:10]
+        else:
+            columns = np.searchsorted(np.sort(targets), targets)[:, None]
+        columns = (columns - columns.mean(0)) / np.maximum(columns.std(0), 0.1)
+        features = [
+            replace(one, landmarks=landmarks(one.read(table)[0], columns))
+            if isinstance(one, NumberFeature)
+            else one
+            for one in self.features
         ]
-        notices += about_headings(numeric)
-        if not features:
-            raise InputError(
-                " ".join(
-                    [f"{table.name} has no column to predict {quoted(target)} from.", *notices[:3]]
-                )
-            )
-        return cls(features, outcome), notices
+        refined = replace(self, features=features)
+        quantities = [
+            place.start
+            for one, place in zip(features, refined.places, strict=True)
+            if isinstance(one, NumberFeature) and (one.scale.low, one.scale.high) != (0, 1)
+        ]
+        return replace(refined, novelty=Novelty.of(refined.inputs(table)[0].numpy(), quantities))
 
     @property
     def width(self) -> int:
         return sum(feature.width for feature in self.features)
 
+    @property
+    def places(self) -> list[slice]:
+        """Of each feature among the network's inputs."""
+        edges = itertools.accumulate((feature.width for feature in self.features), initial=0)
+        return [slice(*pair) for pair in itertools.pairwise(edges)]
+
+    @property
+    def names(self) -> list[str]:
+        """The columns that it reads."""
+        return [column.name for column in (*self.features, self.outcome)]
+
+    def matched(self, table: Table) -> Table:
+        """A table without headings has the training table's columns, with or without the target."""
+        if table.has_headings:
+            return table
+        without = [name for name in self.columns if name != self.outcome.name]
+        names = next((n for n in (self.columns, without) if len(n) == len(table.names)), None)
+        if names is None or (self.has_headings and table.reading.header != 0):
+            raise InputError(
+                f"{table.name} seems to have no headings, and has {len(table.names)} columns. Add "
+                f"headings; or give the training table's {len(self.columns)} columns in order, "
+                "with or without the target, and add --header 0."
+            )
+        cells = table.cells.rename(dict(zip(table.names, names, strict=True)))
+        return replace(table, headings=tuple(names), cells=cells, has_headings=True)
+
+    def adapted(self, table: Table) -> "Encoding":
+        """Check the cells, and note the decimal mark and the order of dates that they show."""
+        return replace(self, features=[feature.read(table)[1] for feature in self.features])
+
     def labelled(self, table: Table) -> Table:
         """The rows that have a target."""
         present = np.flatnonzero(self.outcome.present(table))
-        if not len(present):
-            raise InputError(f"{table.name}: {quoted(self.outcome.name)} is empty.")
         return table if len(present) == len(table) else table.rows(present)
 
     def inputs(self, table: Table) -> tuple[Tensor, Tensor]:
-        """The network's inputs, and which rows hold a value unlike those in training."""
-        parts, unfamiliar = zip(*(feature.encode(table) for feature in self.features), strict=True)
-        return torch.from_numpy(np.hstack(parts)), torch.from_numpy(np.any(unfamiliar, axis=0))
+        """The network's inputs, and which rows are unlike those in training."""
+        inputs = np.empty((len(table), self.width), np.float32)
+        unfamiliar = np.zeros(len(table), bool)
+        for feature, place in zip(self.features, self.places, strict=True):
+            inputs[:, place], marks = feature.encode(feature.read(table)[0])
+            unfamiliar |= marks
+        if self.novelty:
+            for start in range(0, len(table), _SAMPLE_ROWS):
+                rows = slice(start, start + _SAMPLE_ROWS)
+                unfamiliar[rows] |= self.novelty.marks(inputs[rows])
+        return torch.from_numpy(inputs), torch.from_numpy(unfamiliar)
 
     def to_json(self) -> dict[str, Any]:
         return {
             "features": [_tagged(feature, _FEATURES) for feature in self.features],
             "outcome": _tagged(self.outcome, _OUTCOMES),
+            "columns": self.columns,
+            "has_headings": self.has_headings,
+            "novelty": self.novelty and asdict(self.novelty),
+            "set_aside": self.set_aside,
         }
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Encoding":
-        features = [_untagged(feature, _FEATURES) for feature in stored["features"]]
-        return cls(features, _untagged(stored["outcome"], _OUTCOMES))
+        return cls(
+            [_untagged(feature, _FEATURES) for feature in stored["features"]],
+            _untagged(stored["outcome"], _OUTCOMES),
+            _tuples(stored["columns"]),
+            stored["has_headings"],
+            stored["novelty"] and Novelty(**{k: _tuples(v) for k, v in stored["novelty"].items()}),
+            _tuples(stored["set_aside"]),
+        )
 
 
 def _tagged(column: Feature | Outcome, kinds: Mapping[str, type]) -> dict[str, Any]:
@@ -102,4 +191,13 @@ def _tagged(column: Feature | Outcome, kinds: Mapping[str, type]) -> dict[str, A
 
 
 def _untagged(stored: Mapping[str, Any], kinds: Mapping[str, type]) -> Any:
-    return kinds[stored["kind"]](**{key: value for key, value in stored.items() if key != "kind"})
+    fields = {
+        key: _NESTED[key](**value) if isinstance(value, dict) else _tuples(value)
+        for key, value in stored.items()
+        if key != "kind"
+    }
+    return kinds[stored["kind"]](**fields)
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list | tuple) else value

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dubito import exact
+from dubito.base.memory import require_memory
 from dubito.base.run import Run, seeded
 from dubito.errors import InputError, TrustWarning
 from dubito.inference import fit_checks
@@ -21,50 +23,72 @@ from dubito.inference.target import Target
 from dubito.inference.training import train
 from dubito.methods import MAP, SGMCMC, SMC, Ensemble
 from dubito.predictive import Predictive, scores
-from dubito.tables import checks
+from dubito.tables import checks, relevance
 from dubito.tables.encoding import Encoding
 from dubito.tables.outcomes import NumberOutcome
 from dubito.tables.posterior import TablePosterior, in_pieces, table_network
-from dubito.tables.reading import Table
-from dubito.tables.recipe import DRAWS, FOLDS, Recipe
+from dubito.tables.recipe import BATCH_SIZE, DRAWS, FOLDS, Recipe
+from dubito.tables.table import Table
 
 #: A posterior that has not seen some rows, and those rows.
 HeldOut = tuple[Posterior, Tensor]
 #: A chain is lost if its fold costs more nats than this for each row or weight.
 _LOST = 5
-_MAX_GP_ROWS = 12_000
+_MAX_GP_ROWS, _MAX_HELD_OUT = 12_000, 10_000
+_STREAM_RATE = 0.005
 
 
-def fit_table(
-    table: Table, encoding: Encoding, recipe: Recipe, run: Run
-) -> tuple[TablePosterior, dict[str, float]]:
-    """The posterior given all rows, and held-out scores in the target's units."""
+class Fitted(NamedTuple):
+    #: Given all rows.
+    posterior: TablePosterior
+    #: In the target's units, on so many rows that the scored draws never saw.
+    scores: dict[str, float]
+    scored: int
+
+
+def fit_table(table: Table, encoding: Encoding, recipe: Recipe, run: Run) -> Fitted:
+    return fit_rows(Rows.of(encoding.labelled(table), encoding, recipe, run), run)
+
+
+def fit_rows(rows: "Rows", run: Run) -> Fitted:
+    recipe = rows.recipe
+    plan = _sample if recipe.is_chained else _refit_by_fold
+    plan = _stream if recipe.is_streamed else _screen if recipe.is_screened else plan
     with seeded(run.seed, torch.device("cpu")):
-        rows = _Rows.of(encoding.labelled(table), encoding, recipe, run)
-        posterior, held_out = (_sample if recipe.is_chained else _refit_by_fold)(rows, run)
+        posterior, held_out = plan(rows, run)
         unseen = scores.pointwise(rows.predictions(held_out))
-    remedy = "Try --effort thorough." if recipe.name == "mclmc" else "Try --method mclmc."
+    scored = torch.cat([fold for _, fold in held_out])
+    is_default = recipe.name == "mclmc" or recipe.is_streamed
+    remedy = "Try --effort thorough." if is_default else "Leave --method out."
     found = [
-        checks.skill(unseen, rows.targets),
+        checks.skill(unseen, rows.targets[scored]),
         fit_checks.on_unseen_rows(unseen, remedy),
-        *checks.outliers(unseen, rows.lines, table.unit),
+        *checks.outliers(unseen, rows.lines[scored.numpy()], rows.unit),
+        *checks.leaks(rows.encoding, rows.inputs, rows.targets),
     ]
-    model = TablePosterior.around(posterior, encoding, recipe.hidden, found)
-    return model, scores.summarise(unseen)
+    model = TablePosterior.around(posterior, rows.encoding, recipe.hidden, found)
+    return Fitted(model, scores.summarise(unseen), len(scored))
 
 
 @dataclass(frozen=True)
-class _Rows:
+class Rows:
     """Encoded rows in a random order, of which any long stretch is a fair sample."""
 
     inputs: Tensor
     targets: Tensor
     lines: NDArray[np.int64]
+    unit: str
     encoding: Encoding
     recipe: Recipe
 
     @classmethod
-    def of(cls, table: Table, encoding: Encoding, recipe: Recipe, run: Run) -> "_Rows":
+    def of(cls, table: Table, encoding: Encoding, recipe: Recipe, run: Run) -> "Rows":
+        require_memory(
+            5 * 4 * len(table) * encoding.width,
+            torch.device("cpu"),
+            f"{len(table):,} rows of {encoding.width:,} inputs",
+            "Drop columns, or take a part of the rows.",
+        )
         inputs, targets = encoding.inputs(table)[0], encoding.outcome.targets(table)
         generator = torch.Generator().manual_seed(run.child("folds").seed)
         order = torch.randperm(len(targets), generator=generator)
@@ -72,7 +96,8 @@ class _Rows:
         ranked = order[targets[order].argsort(stable=True)]
         dealt = [ranked[hand::FOLDS] for hand in range(FOLDS)]
         order = torch.cat([hand[torch.randperm(len(hand), generator=generator)] for hand in dealt])
-        return cls(inputs[order], targets[order], table.lines[order.numpy()], encoding, recipe)
+        lines = table.lines[order.numpy()]
+        return cls(inputs[order], targets[order], lines, table.unit, encoding, recipe)
 
     def folds(self) -> tuple[Tensor, ...]:
         return torch.arange(len(self.targets)).tensor_split(FOLDS)
@@ -84,13 +109,14 @@ class _Rows:
         targets = outcome.for_network(self.targets)
         return Problem.pose(
             [
-                table_network(self.encoding, self.recipe.hidden, s)
+                table_network(self.encoding, self.recipe.hidden, s, self.inputs.shape[1])
                 for s in run.seeds("start", models)
             ],
             (self.inputs[rows], targets[rows]),
             outcome.likelihood,
             prior=self.recipe.prior,
             validation=None if stop is None else (self.inputs[stop], targets[stop]),
+            batch_size=BATCH_SIZE if self.recipe.is_streamed else None,
         )
 
     def predictions(self, held_out: list[HeldOut]) -> Iterator[tuple[Predictive, Tensor]]:
@@ -98,7 +124,7 @@ class _Rows:
             yield from in_pieces(posterior, self.encoding, self.inputs[fold], self.targets[fold])
 
 
-def _sample(rows: _Rows, run: Run) -> tuple[Posterior, list[HeldOut]]:
+def _sample(rows: Rows, run: Run) -> tuple[Posterior, list[HeldOut]]:
     """Each chain leaves out a fold at first, and then goes on from there with all rows."""
     recipe, folds = rows.recipe, rows.folds()
     problem = rows.problem(run, recipe.chains, slice(None))
@@ -116,6 +142,48 @@ def _sample(rows: _Rows, run: Run) -> tuple[Posterior, list[HeldOut]]:
     second = run.child("all rows", label="2 of 2")
     starts = _retrained_if_lost(ends, folded, recipe, second)
     return recipe.on_all_rows._fit(replace(problem, starts=starts), second), held_out
+
+
+def _stream(rows: Rows, run: Run) -> tuple[Posterior, list[HeldOut]]:
+    """On minibatches: at first without the last rows, and then on from there with all."""
+    recipe, count = rows.recipe, len(rows.targets)
+    seen = count - min(count // 8, _MAX_HELD_OUT)
+    problem, own = (
+        rows.problem(run, recipe.chains, slice(seen)),
+        run.child("held out", label="1 of 2"),
+    )
+    mode = Target(problem, problem.flat_prior(), for_mode=True, threads=run.threads)
+    starts, _ = train(mode, problem.starts, own, epochs=recipe.epochs, learning_rate=_STREAM_RATE)
+    del mode
+    first = recipe.streamed(0.4)._fit(replace(problem, starts=starts), own)
+    length = len(first.draws) // recipe.chains
+    problem = replace(rows.problem(run, 1, slice(None)), starts=first.draws[length - 1 :: length])
+    second = recipe.streamed(0.6)._fit(problem, run.child("all rows", label="2 of 2"))
+    return second, [(first, torch.arange(seen, count))]
+
+
+def _screen(rows: Rows, run: Run) -> tuple[Posterior, list[HeldOut]]:
+    """Cross-validation, since the choice among very many columns must not see the scored rows."""
+    folds, recipe = rows.folds(), rows.recipe
+    whole = rows.problem(run, 1, slice(8)).network
+
+    def fitted(usable: Tensor, chains: int, index: int) -> Posterior:
+        own = run.child("fit", index, label=f"{index + 1} of {len(folds) + 1}")
+        scales = relevance.scales(rows.inputs[usable], rows.targets[usable])
+        kept = scales.nonzero()[:, 0]
+        narrow = replace(rows, inputs=rows.inputs[:, kept] * scales[kept])
+        method = replace(recipe.on_folds, chains=chains)
+        found = method._fit(narrow.problem(own, chains, usable), own)
+        # The scales go into the first weights, so that the network takes the inputs as they are.
+        first, rest = found.draws.weights.tensor_split([recipe.hidden[0] * len(kept)], dim=1)
+        wide = first.new_zeros(len(first), recipe.hidden[0], len(scales))
+        wide[:, :, kept] = first.unflatten(1, (recipe.hidden[0], -1)) * scales[kept]
+        draws = replace(found.draws, weights=torch.cat([wide.flatten(1), rest], dim=1))
+        return replace(found, network=whole, draws=draws)
+
+    others = (torch.cat(folds[:i] + folds[i + 1 :]) for i in range(len(folds)))
+    held_out = [(fitted(usable, 2, i), folds[i]) for i, usable in enumerate(others)]
+    return fitted(torch.cat(folds), FOLDS, len(folds)), held_out
 
 
 def _retrained_if_lost(ends: Draws, folded: Problem, recipe: Recipe, run: Run) -> Draws:
@@ -138,7 +206,7 @@ def _retrained_if_lost(ends: Draws, folded: Problem, recipe: Recipe, run: Run) -
     return ends.where(kept, fresh)
 
 
-def _refit_by_fold(rows: _Rows, run: Run) -> tuple[Posterior, list[HeldOut]]:
+def _refit_by_fold(rows: Rows, run: Run) -> tuple[Posterior, list[HeldOut]]:
     """Cross-validation, then one more fit."""
     folds, fit = rows.folds(), _network_on if rows.recipe.hidden else _exact_on
 
@@ -151,7 +219,7 @@ def _refit_by_fold(rows: _Rows, run: Run) -> tuple[Posterior, list[HeldOut]]:
     return whole, [(fitted(usable, i + 1), folds[i]) for i, usable in enumerate(others)]
 
 
-def _network_on(rows: _Rows, usable: Tensor, run: Run) -> Posterior:
+def _network_on(rows: Rows, usable: Tensor, run: Run) -> Posterior:
     """An eighth of the rows say where training stops, and tune what else is left open."""
     recipe, stop = rows.recipe, torch.arange(len(usable)) % 8 == 0
     problem = rows.problem(run, 1, usable[~stop], usable[stop])
@@ -165,7 +233,7 @@ def _network_on(rows: _Rows, usable: Tensor, run: Run) -> Posterior:
     return method._fit(problem, run)
 
 
-def _exact_on(rows: _Rows, usable: Tensor, run: Run) -> Posterior:
+def _exact_on(rows: Rows, usable: Tensor, run: Run) -> Posterior:
     outcome = rows.encoding.outcome
     inputs, targets = rows.inputs[usable], outcome.for_network(rows.targets[usable])
     with warnings.catch_warnings():
@@ -178,6 +246,6 @@ def _exact_on(rows: _Rows, usable: Tensor, run: Run) -> Posterior:
         if rows.recipe.name == "linear":
             return exact.linear_regression(inputs, targets, min_noise_sd=floor)
         if len(inputs) > _MAX_GP_ROWS:
-            raise InputError(f"--method gp takes up to {_MAX_GP_ROWS:,} rows. Try --method mclmc.")
+            raise InputError(f"--method gp takes up to {_MAX_GP_ROWS:,} rows. Leave --method out.")
         kernel = exact.RBF(per_column=True)
         return exact.gaussian_process(inputs, targets, kernel=kernel, min_noise_sd=floor)

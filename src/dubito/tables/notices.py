@@ -4,38 +4,40 @@ from collections.abc import Sequence
 
 import polars as pl
 
-from dubito.tables import cells
-from dubito.tables.reading import Table, quoted
+from dubito.tables import cells, numbers
+from dubito.tables.table import Table, listed, quoted
+
+
+def about_set_aside(columns: Sequence[tuple[str, str]]) -> list[str]:
+    """One for each reason."""
+    by_reason: dict[str, list[str]] = {}
+    for name, reason in columns:
+        by_reason.setdefault(reason, []).append(name)
+    return [
+        f"Set aside {listed(names)}: {'for each, ' * (len(names) > 1)}{reason}."
+        for reason, names in by_reason.items()
+    ]
 
 
 def about_labels(table: Table, name: str) -> list[str]:
     """For a column that is taken as labels."""
-    column = table.column(name).str.strip_chars()
-    keys = cells.labels(column)
-    present, notices = column.filter(keys != ""), []
+    column = table.column(name).head(100_000).str.strip_chars()
+    present, notices = column.filter(cells.labels(column) != ""), []
+    words = present.filter(present.cast(pl.Float64, strict=False).is_null())
     if (
-        not cells.holds_numbers(column)
+        len(words)
+        and present.n_unique() > 2
         and present.str.contains(r"^\W{0,2}\d").sum() > len(present) / 2
+        and not numbers.holds_numbers(table, name)
     ):
-        example = present.filter(present.cast(pl.Float64, strict=False).is_null())[0]
         notices.append(
-            f"{quoted(name)} is taken as labels, because {quoted(example)} is not a plain number."
+            f"{quoted(name)} is taken as labels, because {quoted(words[0])} is no number or date."
         )
     spellings = present.unique(maintain_order=True)
     merged = spellings.filter(spellings.str.to_lowercase().is_duplicated())
     if len(merged):
-        pair = merged.filter(merged.str.to_lowercase() == merged[0].lower())
+        pair = merged.filter(merged.str.to_lowercase() == merged.str.to_lowercase()[0])
         notices.append(
             f"In {quoted(name)}, {quoted(pair[0])} and {quoted(pair[1])} count as one label."
         )
     return notices
-
-
-def about_headings(numeric: Sequence[str]) -> list[str]:
-    """A first line with a number above every column of numbers is probably a row."""
-    if numeric and pl.Series(numeric).cast(pl.Float64, strict=False).is_not_null().all():
-        return [
-            f"The first line is taken as headings, though it has numbers such as "
-            f"{quoted(numeric[0])}. If it is data, add a line of headings."
-        ]
-    return []

@@ -26,7 +26,11 @@ _LEARNING_RATE = 0.01
 _STEP_COSTS = {"mclmc": 1, "nuts": 64, "hmc": 64, "slice": 8}
 #: These choose a prior of their own.
 _SELF_TUNING = ("laplace", "vi", "vi-full", "vi-flow")
-_EXACT = ("linear", "logistic", "gp")
+EXACT = ("linear", "logistic", "gp")
+#: Beyond so many rows the default takes minibatches, of so many.
+_MANY_ROWS, BATCH_SIZE = 20_000, 512
+#: With so many rows, `sgmcmc` makes a two-part run and not five fits.
+_STREAMED_ROWS = 5000
 _TITLES = {
     "nuts": "NUTS",
     "hmc": "HMC",
@@ -57,6 +61,8 @@ class Recipe:
         hidden: No layers for an exact model.
         steps: Of each MCLMC chain, over both parts of its run.
         epochs: Of each chain's warm start.
+        is_streamed: It samples on minibatches, and scores one stretch of rows.
+        is_screened: The columns are so many that their prior follows their relevance.
     """
 
     name: str
@@ -66,32 +72,59 @@ class Recipe:
     chains: int
     steps: int
     epochs: int
+    is_streamed: bool = False
+    is_screened: bool = False
 
     @classmethod
     def choose(cls, rows: int, encoding: Encoding, method: str, effort: str) -> "Recipe":
         is_number = isinstance(encoding.outcome, NumberOutcome)
-        if method in _EXACT and is_number == (method == "logistic"):
+        if method not in ("auto", "mclmc", *_TITLES):
+            raise InputError(f"method is {method!r}. Choose from {['auto', 'mclmc', *_TITLES]}.")
+        if effort not in _EFFORTS:
+            raise InputError(f"effort is {effort!r}. Choose from {list(_EFFORTS)}.")
+        if method == "auto":
+            method = "sgmcmc" if rows > _MANY_ROWS else "mclmc"
+        if method in EXACT and is_number == (method == "logistic"):
             kind, other = ("a number", "linear") if is_number else ("classes", "logistic")
             raise InputError(f"--method {method} cannot predict {kind}. Try --method {other}.")
-        hidden = (32, 32) if rows >= 20_000 or encoding.outcome.width > 4 else (16, 16)
-        widths = [encoding.width, *hidden, encoding.outcome.width]
-        work = rows * sum((a + 1) * b for a, b in itertools.pairwise(widths))
+        is_streamed = method == "sgmcmc" and rows >= _STREAMED_ROWS
+        is_screened = method == "mclmc" and encoding.width > max(30, rows / 10)
+        classes = 0 if is_number else encoding.outcome.width
+        units = 64 if is_streamed else 32 if rows > _MANY_ROWS or classes > 4 else 16
+        hidden, share = (units, units), _EFFORTS[effort][0]
+        widths = [
+            min(encoding.width, 100) if is_screened else encoding.width,
+            *hidden,
+            encoding.outcome.width,
+        ]
+        weights = sum((a + 1) * b for a, b in itertools.pairwise(widths))
         # So time grows a little faster than the root of a gradient's cost.
-        steps = round(_EFFORTS[effort][0] * min(16_000, max(2000, 11_000 * (work / 5e5) ** -0.4)))
+        steps = round(share * min(16_000, max(2000, 11_000 * (rows * weights / 5e5) ** -0.4)))
+        # Many rows pin the weights down sharply, and Adam gets there sooner than a sampler.
+        epochs = min(3 * steps, max(1500, min(12_000, rows)))
+        if classes:  # The mode learns labels by heart, and chains are slow to leave it.
+            steps, epochs = steps + max(0, epochs - 1000) // 3, min(epochs, 1000)
+        if is_streamed:
+            steps = round(share * 40_000 * (rows / 40_000) ** 0.3 * min(1, 5000 / weights) ** 0.8)
+            epochs = math.ceil(steps / 2 * BATCH_SIZE / rows)
+        # However many columns there are, a unit's input varies as much as with 16.
+        first = 1 if is_screened else max(1, len(encoding.features) / 16)
+        # Minibatch chains stay near their start, which must therefore not have overfitted.
+        tightness = max(1, 20 * weights / rows) if is_streamed else 1
         return cls(
             name=method,
             effort=effort,
-            hidden=() if method in _EXACT else hidden,
-            # However many columns there are, a unit's input varies as much as with 16.
+            hidden=() if method in EXACT else hidden,
             prior={
-                "0.weight": Normal(precision=max(1, len(encoding.features) / 16)),
-                "*": Normal(),
+                "0.weight": Normal(precision=first * tightness),
+                "*": Normal(precision=tightness),
             },
             # On few rows, one chain alone is overconfident about its fold; two are not.
             chains=2 * FOLDS if rows < 5000 else FOLDS,
             steps=steps,
-            # Many rows pin the weights down sharply, and Adam gets there sooner than a sampler.
-            epochs=min(3 * steps, max(1500, min(12_000, rows))),
+            epochs=epochs,
+            is_streamed=is_streamed,
+            is_screened=is_screened,
         )
 
     @property
@@ -106,6 +139,12 @@ class Recipe:
     @property
     def on_all_rows(self) -> ChainMethod:
         return self._part(warmup=0.1, sampling=0.4, epochs=0)
+
+    def streamed(self, share: float) -> Method:
+        """For that share of the steps."""
+        draws = 30
+        thin = max(10, round(0.75 * share * self.steps / draws))
+        return methods.SGMCMC(chains=self.chains, draws=draws, thin=thin, warmup=thin * draws // 3)
 
     @property
     def training(self) -> Method:
@@ -139,8 +178,9 @@ class Recipe:
 
     @property
     def summary(self) -> str:
-        if self.name == "mclmc":
-            return f"MCLMC, {self.chains} chains of about {round(self.steps, -2):,} steps"
+        if self.name == "mclmc" or self.is_streamed:
+            name = "SGHMC on minibatches" if self.is_streamed else "MCLMC"
+            return f"{name}, {self.chains} chains of about {round(self.steps, -2):,} steps"
         return _TITLES[self.name]
 
     def _part(self, *, warmup: float, sampling: float, epochs: int) -> ChainMethod:

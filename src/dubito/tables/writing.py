@@ -1,73 +1,98 @@
-"""The user's rows with predictions beside them, as CSV."""
+"""The user's rows with predictions beside them, in the format that a file's name asks for."""
 
-from typing import BinaryIO
+import contextlib
+import gzip
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO, Any
 
-import numpy as np
 import polars as pl
-from torch import Tensor
 
-from dubito.predictive import Predictive
-from dubito.tables.posterior import TablePosterior, in_pieces
-from dubito.tables.reading import Table
+from dubito.errors import InputError
+from dubito.tables.table import as_text
 
-_NUMBER = r"^\s*[-+]?((\d[\d,]*\.?\d*|\.\d+)([eE][-+]?\d+)?%?|-*)\s*$"
-
-
-def write_predictions(posterior: TablePosterior, table: Table, level: float, file: BinaryIO) -> int:
-    """Returns the number of unfamiliar rows. Bad cells are found before anything is written."""
-    inputs, unfamiliar = posterior._encoding.inputs(table)
-    start = 0
-    for predictive, marks in in_pieces(posterior._inner, posterior._encoding, inputs, unfamiliar):
-        added = _added_columns(predictive, posterior.classes, level) | {"unfamiliar": _plain(marks)}
-        if start == 0:
-            headings = [*table.headings, *(_unused(name, table.names) for name in added)]
-            _write([pl.Series([heading]) for heading in headings], file)
-        _write([*table.cells.slice(start, len(marks)).get_columns(), *added.values()], file)
-        start += len(marks)
-    return int(unfamiliar.sum())
+_NUMBER = r"^\s*[-+]?([\d.,]*\d[\d.,]*([eE][-+]?\d+)?\s?[%\p{Sc}]?|-*)\s*$"
+#: What a spreadsheet holds as a number without changing it.
+_SHORT_NUMBER = r"^-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]?\d\d?)?$"
+_SHEET_ROWS, _SHEET_COLUMNS, _CELL = 1_048_576, 16_384, 32_767
+_REFUSED = (".xls", ".xlsb", ".xlsm", ".ods", ".json", ".zip", ".dubito", ".html")
 
 
-def _added_columns(p: Predictive, classes: list[str] | None, level: float) -> dict[str, pl.Series]:
-    if classes is not None:
-        return {
-            "prediction": pl.Series(classes).gather(_plain(p.probs.argmax(-1))),
-            **{f"p_{label}": _rounded(p.probs[:, i]) for i, label in enumerate(classes)},
-            "entropy": _rounded(p.entropy),
-            "epistemic": _rounded(p.epistemic),
-        }
-    lower, upper = p.interval(level)
-    return {
-        "prediction": _rounded(p.mean, p.std),
-        "lower": _rounded(lower, p.std),
-        "upper": _rounded(upper, p.std),
-        "sd": _rounded(p.std),
-        "sd_aleatoric": _rounded(p.aleatoric.sqrt()),
-        "sd_epistemic": _rounded(p.epistemic.sqrt()),
-    }
+def require_format(path: Path, rows: int = 0, columns: int = 0) -> None:
+    if _suffix(path) in _REFUSED or path.name.lower().endswith((".xlsx.gz", ".parquet.gz")):
+        raise InputError(f"cannot write {path}. Name a .csv, .tsv, .xlsx, .parquet or .jsonl file.")
+    if _suffix(path) == ".xlsx" and (rows >= _SHEET_ROWS or columns > _SHEET_COLUMNS):
+        raise InputError(f"{rows:,} rows of {columns:,} columns do not fit in a sheet. Write CSV.")
 
 
-def _plain(values: Tensor) -> pl.Series:
-    return pl.Series(values.cpu().numpy())
+def write(pieces: Iterable[tuple[list[str], pl.DataFrame]], file: Any, path: Path | None) -> None:
+    """Each piece comes with the headings, which a frame's own names could not always be."""
+    suffix = _suffix(path) if path else ".csv"
+    with contextlib.ExitStack() as stack:
+        if path and path.suffix.lower() == ".gz":
+            file = stack.enter_context(gzip.GzipFile(filename="", fileobj=file, mode="wb", mtime=0))
+        if suffix == ".xlsx":
+            _workbook(pieces, file)
+        elif suffix == ".parquet":
+            _parquet((frame for _, frame in pieces), file)
+        elif suffix in (".jsonl", ".ndjson"):
+            for _, frame in pieces:
+                file.write(frame.write_ndjson().encode())
+        else:
+            separator = "\t" if suffix in (".tsv", ".tab") else ","
+            for index, (headings, frame) in enumerate(pieces):
+                if index == 0:
+                    _delimited([pl.Series([heading]) for heading in headings], file, separator)
+                _delimited(frame.get_columns(), file, separator)
 
 
-def _rounded(values: Tensor, spread: Tensor | None = None) -> pl.Series:
-    """Seven significant digits, or more where the spread is small beside the value."""
-    digits = np.full(len(values), 7)
-    if spread is not None:
-        digits = (4 + (values.abs() / spread).clamp(1e3, 1e13).log10().ceil()).int().cpu().numpy()
-    return pl.Series([f"{value:.{n}g}" for value, n in zip(values.tolist(), digits, strict=True)])
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def _unused(name: str, taken: list[str]) -> str:
-    while name in taken:
-        name = f"dubito_{name}"
-    return name
-
-
-def _write(columns: list[pl.Series], file: BinaryIO) -> None:
-    frame = pl.DataFrame([column.rename(str(i)) for i, column in enumerate(columns)])
-    text = pl.col(pl.String)
+def _delimited(columns: list[pl.Series], file: IO[bytes], separator: str) -> None:
+    frame = pl.DataFrame([as_text(column).rename(str(i)) for i, column in enumerate(columns)])
+    text = pl.all()
     # A spreadsheet runs a cell that starts like this; an apostrophe makes it stay text.
     is_formula = text.str.contains(r"^\s*[=+\-@]") & ~text.str.contains(_NUMBER)
     safe = pl.when(is_formula).then(text.str.replace("^", "'")).when(text != "").then(text)
-    file.write(frame.with_columns(safe.name.keep()).write_csv(include_header=False).encode())
+    frame = frame.with_columns(safe.name.keep())
+    file.write(frame.write_csv(include_header=False, separator=separator).encode())
+
+
+def _parquet(frames: Iterator[pl.DataFrame], file: IO[bytes]) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        paths = []
+        for index, frame in enumerate(frames):
+            paths.append(Path(folder, f"{index}.parquet"))
+            frame.write_parquet(paths[-1])
+        pl.scan_parquet(paths, glob=False).sink_parquet(file)
+
+
+def _workbook(pieces: Iterable[tuple[list[str], pl.DataFrame]], file: IO[bytes]) -> None:
+    import xlsxwriter
+
+    with tempfile.TemporaryDirectory() as folder:
+        book = xlsxwriter.Workbook(file, {"constant_memory": True, "tmpdir": folder})
+        sheet, row = book.add_worksheet("predictions"), 0
+        for headings, frame in pieces:
+            columns = [_for_a_sheet(column) for column in frame]
+            for cells in [headings] * (row == 0) + list(zip(*columns, strict=True)):
+                for place, cell in enumerate(cells):
+                    if isinstance(cell, str):  # Never `write`, which makes formulas and links.
+                        if len(cell) > _CELL:
+                            raise InputError(f"a cell has over {_CELL:,} characters. Write CSV.")
+                        sheet.write_string(row, place, cell)
+                    elif cell is not None:
+                        sheet.write(row, place, cell)
+                row += 1
+        book.close()
+
+
+def _for_a_sheet(column: pl.Series) -> list[Any]:
+    if column.dtype == pl.Boolean:
+        return column.to_list()
+    text = as_text(column)
+    is_number = text.str.contains(_SHORT_NUMBER)
+    return [float(c) if number else c or None for c, number in zip(text, is_number, strict=True)]

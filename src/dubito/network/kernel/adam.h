@@ -1,4 +1,4 @@
-/* Full-batch Adam, climbing the log density. Its twin is samplers/adam.py. */
+/* Adam, climbing the log density. Its twin is samplers/adam.py. */
 
 static void adam_task(const Job *job, const void *arguments, int64_t chain, float *scratch) {
     const Adam *adam = arguments;
@@ -8,7 +8,7 @@ static void adam_task(const Job *job, const void *arguments, int64_t chain, floa
     float *gradient = scratch + density_floats(job);
 
     for (int64_t step = 0; step < adam->steps; step++) {
-        log_density(job, chain, position, gradient, scratch);
+        log_density_at(job, chain, step, position, gradient, scratch);
         double count = adam->first_step + step + 1;
         float rate = adam->rates[chain * adam->steps + step] / (1 - pow(0.9, count));
         float unbias = 1 / (1 - pow(0.999, count));

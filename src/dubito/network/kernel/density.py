@@ -15,7 +15,7 @@ from dubito.network.kernel import library
 from dubito.network.kernel.library import address
 from dubito.network.kernel.mlp import Mlp
 
-_CODES = {likelihoods.BY_NAME[name]: code for code, name in enumerate(library.LIKELIHOODS)}
+_CODES = {getattr(likelihoods, name): code for code, name in enumerate(library.LIKELIHOODS)}
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,8 @@ class FusedDensity:
     scale: float = 1.0
     prior_mean: Tensor | None = None
     prior_precision: Tensor | None = None
+    #: `(steps, tiles)`: the tiles that stand for all rows at each step.
+    batches: Tensor | None = None
 
     @classmethod
     def pack(
@@ -74,7 +76,12 @@ class FusedDensity:
     @property
     def steps_per_call(self) -> int:
         """Some 30 ms of gradients for one chain, so that bars move and Ctrl-C is heard."""
-        return math.ceil(2**28 / (max(self.rows, library.TILE) * self.size))
+        return math.ceil(2**28 / (self._rows_a_step * self.size))
+
+    @property
+    def _rows_a_step(self) -> int:
+        tiles = len(self.inputs) if self.batches is None else self.batches.shape[1]
+        return tiles * library.TILE
 
     def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         positions = positions.detach().contiguous()
@@ -90,7 +97,12 @@ class FusedDensity:
         chains = len(positions)
         shared = len(self.row_weights) == 1
         padded_rows = len(self.inputs) * library.TILE
-        job: Any = self.mlp.job(positions, self.inputs, self.rows, self.threads, steps)
+        job: Any = self.mlp.job(positions, self.inputs, self._rows_a_step, self.threads, steps)
+        job.rows = self.rows
+        if self.batches is not None:
+            assert 0 <= self.batches.min() <= self.batches.max() < len(self.inputs)
+            job.batch_tiles = self.batches.shape[1]
+            job.batches = address(self.batches, torch.int64, (steps, job.batch_tiles))
         job.positions = address(positions, shape=(chains, self.size))
         job.likelihood = _CODES[type(self.likelihood)]
         job.target_columns = self.targets.shape[1]
@@ -98,7 +110,7 @@ class FusedDensity:
         job.row_weights = address(self.row_weights, shape=(1 if shared else chains, padded_rows))
         job.row_weight_stride = 0 if shared else padded_rows
         job.log_noise = address(self.log_noise)
-        if isinstance(self.likelihood, likelihoods.Heteroscedastic):
+        if isinstance(self.likelihood, likelihoods.Heteroscedastic | likelihoods.GaussianMixture):
             job.min_variance = self.likelihood.min_sd**2
             job.max_log_sd = math.log(self.likelihood.max_sd or math.inf)
         job.likelihood_scale = self.scale

@@ -12,7 +12,7 @@
 #define WIDEST 16 /* floats in the widest vector of any variant */
 
 enum { IDENTITY, RELU, SILU, TANH };
-enum { GAUSSIAN, HETEROSCEDASTIC, BERNOULLI, CATEGORICAL };
+enum { GAUSSIAN, HETEROSCEDASTIC, BERNOULLI, CATEGORICAL, MIXTURE };
 enum { BASELINE, AVX2, AVX512 };
 
 typedef struct {
@@ -35,12 +35,16 @@ typedef struct {
     const float *row_weights; /* (chains, tiles, TILE), 0 in the padding */
     int64_t row_weight_stride; /* floats from one chain's weights to the next; 0 if shared */
     const float *log_noise;   /* GAUSSIAN: one per output, or NULL if they end the position */
-    double min_variance;      /* HETEROSCEDASTIC: added to the predicted variance */
-    double max_log_sd;        /* HETEROSCEDASTIC: a cap on the predicted log sd */
+    double min_variance;      /* HETEROSCEDASTIC, MIXTURE: added to the predicted variance */
+    double max_log_sd;        /* the same: a cap on the predicted log sd */
 
     /* log density = likelihood_scale * log likelihood - sum precision (x - mean)^2 / 2 */
     double likelihood_scale;
     const float *prior_mean, *prior_precision;
+
+    /* (steps, batch_tiles): the tiles that stand for all at each step; NULL to use all. */
+    const int64_t *batches;
+    int64_t batch_tiles;
 } Job;
 
 typedef struct {
@@ -80,6 +84,16 @@ typedef struct {
 } Nuts;
 
 typedef struct {
+    int64_t first_step, steps;
+    const uint32_t *seeds;
+    const double *strides; /* (steps, 3): the step's factor, the momentum, and the virial's weight */
+    double temperature;
+    const float *reaches, *centres;
+    float *momenta;
+    float *virials, *squares; /* sums over the steps, of (centre - position) gradient and gradient^2 */
+} Langevin;
+
+typedef struct {
     const uint32_t *seeds;
     int64_t draw;
     float *values;
@@ -88,7 +102,7 @@ typedef struct {
 /* A task does one chain's share of a job, in scratch memory that belongs to its thread. */
 typedef void Task(const Job *job, const void *arguments, int64_t chain, float *scratch);
 
-enum { OUTPUTS, GRADIENTS, ADAM, MCLMC, NOISE, NUTS, TASKS };
+enum { OUTPUTS, GRADIENTS, ADAM, MCLMC, NOISE, NUTS, LANGEVIN, TASKS };
 
 typedef struct {
     size_t (*scratch_floats)(const Job *job, int64_t task);

@@ -16,7 +16,7 @@ TILE = 64
 MAX_DEPTH = 16
 VARIANTS = ("baseline", "avx2", "avx512")
 ACTIVATIONS = ("identity", "relu", "silu", "tanh")
-LIKELIHOODS = ("gaussian", "heteroscedastic", "bernoulli", "categorical")
+LIKELIHOODS = ("Gaussian", "Heteroscedastic", "Bernoulli", "Categorical", "GaussianMixture")
 
 
 class Task(enum.IntEnum):
@@ -26,6 +26,7 @@ class Task(enum.IntEnum):
     MCLMC = 3
     NOISE = 4
     NUTS = 5
+    LANGEVIN = 6
 
 
 class Job(ctypes.Structure):
@@ -50,6 +51,8 @@ class Job(ctypes.Structure):
         ("likelihood_scale", c_double),
         ("prior_mean", c_void_p),
         ("prior_precision", c_void_p),
+        ("batches", c_void_p),
+        ("batch_tiles", c_int64),
     )
 
 
@@ -90,6 +93,21 @@ class Nuts(ctypes.Structure):
         ("values", c_void_p),
         ("gradients", c_void_p),
         ("info", c_void_p),
+    )
+
+
+class Langevin(ctypes.Structure):
+    _fields_ = (
+        ("first_step", c_int64),
+        ("steps", c_int64),
+        ("seeds", c_void_p),
+        ("strides", c_void_p),
+        ("temperature", c_double),
+        ("reaches", c_void_p),
+        ("centres", c_void_p),
+        ("momenta", c_void_p),
+        ("virials", c_void_p),
+        ("squares", c_void_p),
     )
 
 

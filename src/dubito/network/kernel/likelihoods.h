@@ -70,6 +70,36 @@ INLINE vec categorical(int64_t classes, int v, const Column *out, const Column *
     return weigh(observed, chosen - logarithm(sum) + 0.0f * sum);
 }
 
+/* The outputs are `parts` means, as many log sds, and as many logits. */
+INLINE vec mixture(int64_t parts, int v, const Column *out, const Column *y, vec weight,
+                   Column *delta, float min_variance, float max_log_sd) {
+    const Column *logits = out + 2 * parts;
+    Column *joint = delta + 2 * parts;
+    vec top_logit = logits[0][v], top = splat(-INFINITY), shares = {0}, sum = {0};
+    for (int64_t k = 0; k < parts; k++) {
+        vec given = out[parts + k][v], log_sd = at_most(max_log_sd, bound_log_scale(given));
+        vec predicted = exponential(2.0f * log_sd), variance = predicted + min_variance;
+        vec precision = 1.0f / variance, residual = y[0][v] - out[k][v];
+        vec z2 = residual * residual * precision;
+        delta[k][v] = residual * precision;
+        delta[parts + k][v] = keep(log_sd == given, (z2 - 1.0f) * (predicted * precision));
+        joint[k][v] = logits[k][v] - 0.5f * (z2 + logarithm(variance));
+        top = choose(joint[k][v] > top, joint[k][v], top);
+        top_logit = choose(logits[k][v] > top_logit, logits[k][v], top_logit);
+    }
+    for (int64_t k = 0; k < parts; k++) {
+        sum += joint[k][v] = exponential(joint[k][v] - top);
+        shares += exponential(logits[k][v] - top_logit);
+    }
+    for (int64_t k = 0; k < parts; k++) {
+        vec blame = joint[k][v] / sum;
+        delta[k][v] = weigh(weight, blame * delta[k][v]);
+        delta[parts + k][v] = weigh(weight, blame * delta[parts + k][v]);
+        joint[k][v] = weigh(weight, blame - exponential(logits[k][v] - top_logit) / shares);
+    }
+    return weigh(weight, top - top_logit + logarithm(sum / shares) + 0.0f * sum - HALF_LOG_2PI);
+}
+
 static float tile_likelihood(const Job *job, const float *position, const Column *out,
                              const Column *y, const vec *weights, Column *delta, vec *sums) {
     int64_t columns = job->target_columns, noise = job->size - columns;
@@ -83,6 +113,10 @@ static float tile_likelihood(const Job *job, const float *position, const Column
         case HETEROSCEDASTIC:
             total += heteroscedastic(columns, v, out, y, weights[v], delta, job->min_variance,
                                      job->max_log_sd);
+            break;
+        case MIXTURE:
+            total += mixture(job->layers[job->depth - 1].outputs / 3, v, out, y, weights[v], delta,
+                             job->min_variance, job->max_log_sd);
             break;
         case BERNOULLI: total += bernoulli(columns, v, out, y, weights[v], delta); break;
         default:

@@ -56,14 +56,17 @@ INLINE int all_zero(const float *weights) {
     return 1;
 }
 
-static double log_density(const Job *job, int64_t chain, const float *position, float *gradient,
-                          float *scratch) {
+/* On the batch of this step, if the job has batches. */
+static double log_density_at(const Job *job, int64_t chain, int64_t step, const float *position,
+                             float *gradient, float *scratch) {
     Column *delta = (Column *)(scratch + forward_floats(job));
     vec *sums = (vec *)(delta + last_width(job));
     memset(sums, 0, job->size * sizeof(vec));
 
     double value = 0;
-    for (int64_t tile = 0; tile < tiles(job); tile++) {
+    int64_t count = job->batches ? job->batch_tiles : tiles(job);
+    for (int64_t index = 0; index < count; index++) {
+        int64_t tile = job->batches ? job->batches[step * count + index] : index;
         const float *weights = job->row_weights + chain * job->row_weight_stride + tile * TILE;
         if (all_zero(weights)) continue;
         const Column *y = (const Column *)job->targets + tile * job->target_columns;
@@ -72,9 +75,10 @@ static double log_density(const Job *job, int64_t chain, const float *position, 
         backward(job, position, tile, out, delta, sums);
     }
 
-    float scale = job->likelihood_scale;
+    double whole = job->likelihood_scale * (job->batches ? (double)tiles(job) / count : 1);
+    float scale = whole;
     for (int64_t i = 0; i < job->size; i++) gradient[i] = scale * lane_sum(sums[i]);
-    value *= job->likelihood_scale;
+    value *= whole;
     if (!job->prior_precision) return value;
     for (int64_t i = 0; i < job->size; i++) {
         float offset = position[i] - job->prior_mean[i], pull = job->prior_precision[i] * offset;
@@ -82,6 +86,11 @@ static double log_density(const Job *job, int64_t chain, const float *position, 
         value -= 0.5f * pull * offset;
     }
     return value;
+}
+
+static double log_density(const Job *job, int64_t chain, const float *position, float *gradient,
+                          float *scratch) {
+    return log_density_at(job, chain, 0, position, gradient, scratch);
 }
 
 /* Writes (chains, rows, outputs). */

@@ -12,6 +12,7 @@
 #include "noise.h"
 
 #include "adam.h"
+#include "langevin.h"
 #include "mclmc.h"
 #include "nuts.h"
 
@@ -20,6 +21,7 @@ static size_t scratch_floats(const Job *job, int64_t task) {
     case OUTPUTS: return forward_floats(job);
     case GRADIENTS: return density_floats(job);
     case ADAM: return density_floats(job) + padded(job->size);
+    case LANGEVIN: return density_floats(job) + 2 * padded(job->size);
     case MCLMC: return density_floats(job) + MCLMC_VECTORS * padded(job->size);
     case NUTS: return density_floats(job) + NUTS_VECTORS * padded(job->size);
     default: return padded(job->size);
@@ -28,5 +30,5 @@ static size_t scratch_floats(const Job *job, int64_t task) {
 
 const Variant VARIANT = {
     scratch_floats,
-    {outputs_task, gradients_task, adam_task, mclmc_task, noise_task, nuts_task},
+    {outputs_task, gradients_task, adam_task, mclmc_task, noise_task, nuts_task, langevin_task},
 };

@@ -1,0 +1,107 @@
+"""A mixture of Gaussians, seen through a bend of the axis."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, constraints
+
+#: Points that stand for a mixture over draws.
+_POINTS = 1024
+
+
+@dataclass(frozen=True)
+class Bend:
+    """z = asinh((y - centre)/knee): straight near the centre, and a logarithm far from it."""
+
+    centre: float
+    knee: float
+
+    def straightened(self, values: Tensor) -> Tensor:
+        return ((values - self.centre) / self.knee).asinh()
+
+    def bent(self, values: Tensor) -> Tensor:
+        return self.centre + self.knee * values.sinh()
+
+    def log_slope(self, values: Tensor) -> Tensor:
+        """log dz/dy."""
+        return -torch.hypot(values - self.centre, values.new_tensor(self.knee)).log()
+
+
+class Blend(Distribution):
+    """z has Gaussian parts along the last axis, and y is z or its bend."""
+
+    arg_constraints: ClassVar[dict[str, Any]] = {}
+    support = constraints.real
+
+    def __init__(
+        self, loc: Tensor, scale: Tensor, log_shares: Tensor, bend: Bend | None = None
+    ) -> None:
+        super().__init__(loc.shape[:-1], validate_args=False)
+        self.loc, self.scale, self.log_shares, self.bend = loc, scale, log_shares, bend
+
+    @property
+    def mean(self) -> Tensor:
+        return (self.log_shares.exp() * self._moments()[0]).sum(-1)
+
+    @property
+    def variance(self) -> Tensor:
+        (means, variances), shares = self._moments(), self.log_shares.exp()
+        offsets = means - (shares * means).sum(-1, keepdim=True)
+        return (shares * (variances + offsets.square())).sum(-1)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        each = self.log_shares - self._standard(value).square() / 2 - self.scale.log()
+        total = each.logsumexp(-1) - math.log(2 * math.pi) / 2
+        return total + self.bend.log_slope(value) if self.bend else total
+
+    def cdf(self, value: Tensor) -> Tensor:
+        return (self.log_shares.exp() * torch.erfc(-self._standard(value) / math.sqrt(2))).sum(
+            -1
+        ) / 2
+
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        part = torch.distributions.Categorical(logits=self.log_shares).sample(sample_shape)[
+            ..., None
+        ]
+        loc, scale = (
+            t.expand(*part.shape[:-1], -1).gather(-1, part) for t in (self.loc, self.scale)
+        )
+        return self._bent(torch.normal(loc, scale)[..., 0])
+
+    def points(self) -> tuple[Tensor, Tensor]:
+        """Values and their shares on a last axis, which stand for the mixture over the first axis.
+
+        Each draw has evenly spaced quantiles of each part, staggered against the other draws'.
+        """
+        draws, parts = len(self.loc), self.loc.shape[-1]
+        each = math.ceil(_POINTS / (draws * parts))
+        # A stride that has no factor in common with the draws, so that neighbours are far apart.
+        stride = next(
+            s for s in range(int(0.618 * draws) + 1, 2 * draws + 1) if math.gcd(s, draws) == 1
+        )
+        places = (stride * torch.arange(draws) % draws)[:, None] + draws * torch.arange(each)
+        normal = torch.special.ndtri((places.double() + 0.5) / (draws * each)).to(self.loc)
+        loc, scale, shares = (
+            t.movedim(0, -1)[..., None] for t in (self.loc, self.scale, self.log_shares.exp())
+        )
+        values = self._bent(loc + scale * normal)
+        return values.flatten(-3), (shares / (draws * each)).expand_as(values).flatten(-3)
+
+    def _bent(self, values: Tensor) -> Tensor:
+        return self.bend.bent(values) if self.bend else values
+
+    def _standard(self, value: Tensor) -> Tensor:
+        value = self.bend.straightened(value) if self.bend else value
+        return (value[..., None] - self.loc) / self.scale
+
+    def _moments(self) -> tuple[Tensor, Tensor]:
+        """Of each part (Johnson 1949)."""
+        variances = self.scale.square()
+        if self.bend is None:
+            return self.loc, variances
+        means = self.bend.centre + self.bend.knee * self.loc.sinh() * (variances / 2).exp()
+        spread = variances.expm1() * ((2 * self.loc).cosh() * variances.exp() + 1) / 2
+        return means, self.bend.knee**2 * spread

@@ -1,0 +1,207 @@
+"""The model of `dubito fit`, as scikit-learn estimators."""
+
+import numbers
+import os
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils import check_random_state
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import (
+    check_array,
+    check_consistent_length,
+    check_is_fitted,
+    column_or_1d,
+    validate_data,
+)
+from torch import Tensor
+
+from dubito.base.run import Run
+from dubito.checks import warn_of
+from dubito.errors import InputError
+from dubito.loading import restored
+from dubito.predictive import Predictive
+from dubito.tables import frames
+from dubito.tables.encoding import Encoding
+from dubito.tables.fitting import fit_table
+from dubito.tables.limits import MIN_ROWS
+from dubito.tables.outcomes import Task
+from dubito.tables.posterior import TablePosterior, in_pieces
+from dubito.tables.reading import read_table
+from dubito.tables.recipe import EXACT, Recipe
+
+__all__ = ["BayesianClassifier", "BayesianRegressor"]
+
+
+class _Estimator(BaseEstimator):  # type: ignore[misc]
+    posterior_: TablePosterior
+
+    def __init__(
+        self,
+        method: str = "auto",
+        *,
+        effort: str = "normal",
+        random_state: Any = 0,
+        n_jobs: int | None = None,
+    ) -> None:
+        self.method = method
+        self.effort = effort
+        self.random_state = random_state
+        self.n_jobs = n_jobs
+
+    def predictive(self, X: Any) -> Predictive:
+        """The whole distribution. It holds every draw's outputs, so take many rows in parts."""
+        columns = self._columns(X, fitting=False)
+        return self.posterior_.predict(columns)
+
+    def unfamiliar(self, X: Any) -> NDArray[np.bool_]:
+        """Which rows are unlike the training data."""
+        columns = self._columns(X, fitting=False)
+        return self.posterior_.unfamiliar(columns).numpy()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """A file for `dubito predict` and `dubito.load`. An array's columns are x0, x1, ..."""
+        check_is_fitted(self)
+        self.posterior_.save(path)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = True
+        return tags
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "posterior_")
+
+    def __getstate__(self) -> dict[str, Any]:
+        """As in a model file, so that it also runs on another processor."""
+        state = dict(super().__getstate__())
+        return state | {"posterior_": self.posterior_._stored()} if "posterior_" in state else state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "posterior_" in state:
+            state = state | {"posterior_": restored(*state["posterior_"])}
+        super().__setstate__(state)
+
+    def _fit(self, X: Any, y: NDArray[Any], task: Task, name: Any) -> Self:
+        self.__dict__.pop("posterior_", None)
+        columns = self._columns(X, fitting=True)
+        check_consistent_length(next(iter(columns.values())), y)
+        if len(y) < MIN_ROWS:
+            raise InputError(f"X has n_samples={len(y)}, and fitting needs at least {MIN_ROWS}.")
+        target = name if isinstance(name, str) and name.strip() else "target"
+        while target.casefold() in map(str.casefold, columns):
+            target += " (y)"
+        table = read_table(columns | {target: y})
+        # Nothing is known of an array's columns, so none is taken for an identifier.
+        keep = () if hasattr(self, "feature_names_in_") else list(columns)
+        encoding, notices = Encoding.learn(
+            table, target, task, keep=keep, plain=self.method in EXACT
+        )
+        recipe = Recipe.choose(len(table), encoding, self.method, self.effort)
+        seed = self.random_state
+        if not isinstance(seed, numbers.Integral):
+            seed = check_random_state(seed).randint(2**31)
+        fitted = fit_table(table, encoding, recipe, Run.start(int(seed), self.n_jobs, False))
+        self.posterior_, self.scores_ = fitted.posterior, fitted.scores
+        self.checks_, self.notices_ = fitted.posterior.checks, notices
+        return self
+
+    def _columns(self, X: Any, *, fitting: bool) -> dict[str, Any]:
+        """Frames keep their types, and are matched by name once they have been fitted by name."""
+        if not fitting:
+            check_is_fitted(self)
+        if hasattr(X, "columns"):
+            names, cells = frames.frame_cells(X)
+            if len(set(names)) < len(names):
+                raise InputError("X has two columns of one name.")
+            if not (len(names) and len(cells)):
+                raise InputError(f"X has the shape {cells.shape}, so there is nothing in it.")
+            by_name = all(isinstance(name, str) for name in X.columns)
+            if by_name and (fitting or hasattr(self, "feature_names_in_")):
+                if fitting:
+                    validate_data(self, X, skip_check_array=True)
+                return dict(zip(names, cells, strict=True))
+            validate_data(self, X, reset=fitting, skip_check_array=True)
+            columns = cells.get_columns()
+        else:
+            X = validate_data(self, X, reset=fitting, dtype=None, ensure_all_finite="allow-nan")
+            columns = list(X.T)
+        names = getattr(self, "feature_names_in_", [f"x{index}" for index in range(len(columns))])
+        return dict(zip(names, columns, strict=True))
+
+    def _by_piece(self, X: Any, *summaries: Any) -> list[NDArray[np.float64]]:
+        columns = self._columns(X, fitting=False)
+        posterior = self.posterior_
+        inputs, marks = posterior._encoded(columns)
+        parts: list[list[Tensor]] = [
+            [summary(predictive) for summary in summaries]
+            for predictive, _ in in_pieces(posterior._inner, posterior._encoding, inputs, marks)
+        ]
+        return [np.concatenate([part.cpu() for part in each]) for each in zip(*parts, strict=True)]
+
+
+class BayesianRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]
+    """A sampled Bayesian network for a number. X may hold text, dates and gaps.
+
+    Args:
+        method: As `dubito fit --method`.
+        effort: "quick", "normal" or "thorough".
+        random_state: A seed, a RandomState, or None for a new one each time.
+        n_jobs: Threads; None for as many as torch uses.
+
+    Attributes:
+        posterior_: What `dubito.load` gives for a table.
+        scores_: On rows that the scored draws never saw.
+        checks_: Any that is not "ok" was also issued as a `TrustWarning`.
+        notices_: What was set aside or assumed.
+    """
+
+    def fit(self, X: Any, y: Any) -> Self:
+        name, y = getattr(y, "name", None), _one_column(y, "numeric")
+        warn_of(self._fit(X, y.astype(float), "regression", name).checks_)
+        return self
+
+    def predict(self, X: Any, return_std: bool = False) -> Any:
+        """The mean, and if asked the sd, which includes the noise."""
+        if return_std:
+            return tuple(self._by_piece(X, lambda p: p.mean, lambda p: p.std))
+        return self._by_piece(X, lambda p: p.mean)[0]
+
+    def predict_interval(self, X: Any, level: float = 0.95) -> NDArray[np.float64]:
+        """`(rows, 2)`: the ends of the central interval."""
+        return self._by_piece(X, lambda p: torch.stack(p.interval(level), dim=1))[0]
+
+
+class BayesianClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
+    """A sampled Bayesian network for a class. All is as for `BayesianRegressor`.
+
+    Attributes:
+        classes_: The labels of the columns of `predict_proba`.
+    """
+
+    def fit(self, X: Any, y: Any) -> Self:
+        name, y = getattr(y, "name", None), _one_column(y, None)
+        check_classification_targets(y)
+        classes, codes = np.unique(y, return_inverse=True)
+        if len(classes) < 2:
+            raise InputError("y has only one class, so there is nothing to learn.")
+        # By number, since here "a" is not "A", and "NA" is a class like any other.
+        warn_of(self._fit(X, codes, "classification", name).checks_)
+        self.classes_, self.posterior_ = classes, self.posterior_._with_classes(classes.astype(str))
+        return self
+
+    def predict_proba(self, X: Any) -> NDArray[np.float64]:
+        return self._by_piece(X, lambda p: p.probs)[0]
+
+    def predict(self, X: Any) -> NDArray[Any]:
+        likeliest = self.predict_proba(X).argmax(1)
+        return self.classes_[likeliest]
+
+
+def _one_column(y: Any, dtype: str | None) -> NDArray[Any]:
+    if y is None:
+        raise InputError("fit requires y to be passed, but the target y is None.")
+    return column_or_1d(check_array(y, ensure_2d=False, dtype=dtype, input_name="y"), warn=True)

@@ -1,0 +1,68 @@
+"""The columns that `dubito predict` adds to a table."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import polars as pl
+from torch import Tensor
+
+from dubito.predictive import Predictive
+from dubito.tables.encoding import Encoding
+from dubito.tables.posterior import TablePosterior, in_pieces
+from dubito.tables.table import Table
+
+
+def with_predictions(
+    posterior: TablePosterior, encoding: Encoding, tables: Iterable[Table], level: float
+) -> Iterator[tuple[list[str], pl.DataFrame]]:
+    """The headings, and a few rows at a time. The last column says which are unfamiliar."""
+    for table in tables:
+        inputs, unfamiliar = encoding.inputs(table)
+        parts = [
+            pl.DataFrame(added_columns(p, posterior.classes, level) | {"unfamiliar": _plain(marks)})
+            for p, marks in in_pieces(posterior._inner, encoding, inputs, unfamiliar)
+        ]
+        yield beside(table, pl.concat(parts))
+
+
+def beside(table: Table, added: pl.DataFrame) -> tuple[list[str], pl.DataFrame]:
+    added.columns = [_unused(name, table.names) for name in added.columns]
+    return [*table.headings, *added.columns], table.cells.hstack(added)
+
+
+def added_columns(p: Predictive, classes: list[str] | None, level: float) -> dict[str, pl.Series]:
+    if classes is not None:
+        return {
+            "prediction": pl.Series(classes).gather(_plain(p.probs.argmax(-1))),
+            **{f"p_{label}": rounded(p.probs[:, i]) for i, label in enumerate(classes)},
+            "entropy": rounded(p.entropy),
+            "epistemic": rounded(p.epistemic),
+        }
+    lower, upper = p.interval(level)
+    return {
+        "prediction": rounded(p.mean, p.std),
+        "lower": rounded(lower, p.std),
+        "upper": rounded(upper, p.std),
+        "sd": rounded(p.std),
+        "sd_aleatoric": rounded(p.aleatoric.sqrt()),
+        "sd_epistemic": rounded(p.epistemic.sqrt()),
+    }
+
+
+def rounded(values: Tensor, spread: Tensor | None = None) -> pl.Series:
+    """Seven significant digits, or more where the spread is small beside the value."""
+    digits = np.full(len(values), 7)
+    if spread is not None:
+        digits = (4 + (values.abs() / spread).clamp(1e3, 1e13).log10().ceil()).int().cpu().numpy()
+    text = [f"{value:.{n}g}" for value, n in zip(values.tolist(), digits.tolist(), strict=True)]
+    return pl.Series(text, dtype=pl.String).cast(pl.Float64)
+
+
+def _plain(values: Tensor) -> pl.Series:
+    return pl.Series(values.cpu().numpy())
+
+
+def _unused(name: str, taken: list[str]) -> str:
+    while name in taken:
+        name = f"dubito_{name}"
+    return name

@@ -1,0 +1,209 @@
+"""Delimited text and JSON Lines, perhaps gzipped, as a stream of records."""
+
+import codecs
+import contextlib
+import csv
+import gzip
+import io
+import itertools
+import json
+import re
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from dubito.errors import InputError
+from dubito.tables import limits
+
+#: The line on which a row starts, and its cells.
+Record = tuple[int, list[str]]
+
+_SEPARATORS = ",;\t|"
+_CHUNK, _START = 2**20, 2**18
+
+
+@dataclass(frozen=True)
+class TextFile:
+    path: Path
+    name: str
+    encoding: str
+
+    @classmethod
+    def examined(cls, path: Path, name: str, encoding: str | None) -> "TextFile":
+        """Reads all of it once, since one byte near the end can decide the encoding."""
+        with _opened(path, name) as (file, _):
+            start = file.read(4096)
+        for option in [encoding] if encoding else _likely_encodings(start):
+            with contextlib.suppress(UnicodeError):
+                _require_text(path, name, option)
+                return cls(path, name, option)
+        raise InputError(
+            f"{name} is not text in {encoding or 'UTF-8, UTF-16 or Windows-1252'}. "
+            "Name its encoding with --encoding, or save it as CSV in UTF-8."
+        )
+
+    def lines(self) -> Iterator[str]:
+        with _opened(self.path, self.name) as (file, _):
+            lines = io.TextIOWrapper(file, self.encoding, newline="")
+            yield next(lines, "").lstrip("\ufeff")
+            # Fixed-width exports pad with NUL, and DOS ends a file with Ctrl-Z.
+            yield from (line.replace("\0", "").rstrip("\x1a") for line in lines)
+
+    def start(self) -> list[str]:
+        """The first lines: 200, or fewer if they are long."""
+        lines: list[str] = []
+        size = 0
+        for line in itertools.islice(self.lines(), 200):
+            if size > _START and len(lines) >= 10:
+                break
+            lines.append(line)
+            size += len(line)
+        return lines
+
+    @property
+    def is_json(self) -> bool:
+        return bool(re.match(r'\s*(\[\s*)?\{\s*"', "".join(self.start()[:20])))
+
+    def separator(self) -> str:
+        """The one that cuts the first rows most evenly, and if possible the headings like them."""
+        lines = self.start()
+        if declared := _declared(lines[0]):
+            return declared
+
+        def evenness(separator: str) -> tuple[bool, bool, bool, int, int]:
+            records = _records(lines, separator, self.name, partial=True)
+            rows = [row for _, row in records if any(row)] or [[""]]
+            usual, count = Counter(map(len, rows[-150:])).most_common(1)[0]
+            even = [row for row in rows if len(row) == usual]
+            # Decimal commas cut the rows evenly too, but not their headings.
+            headed = not any(re.fullmatch(r"[\s\d.+-]+", cell) for cell in even[0])
+            is_even = usual > 1 and 2 * count > min(150, len(rows))
+            return is_even, is_even and (usual == len(rows[0]) or headed), usual > 1, count, usual
+
+        best = max(_SEPARATORS, key=evenness)
+        return " " if not evenness(best)[0] and _is_spaced(lines) else best
+
+    def records(self, separator: str) -> Iterator[Record]:
+        lines = self.lines()
+        first = next(lines)
+        lines = itertools.chain(["\n" if _declared(first) else first], lines)
+        if separator == " ":
+            lines = (line.strip(" \r\n") + "\n" for line in lines)
+        return _records(lines, separator, self.name)
+
+    def json_records(self) -> Iterator[Record]:
+        """The keys of all objects first, as the headings. Numbers keep their own digits."""
+        keys = list(dict.fromkeys(key for _, row in self._objects() for key in row))
+        yield 0, keys
+        for line, row in self._objects():
+            yield line, [row.get(key, "") for key in keys]
+
+    def _objects(self) -> Iterator[tuple[int, dict[str, str]]]:
+        decoder = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str)
+        is_array = "".join(self.start()[:20]).lstrip().startswith("[")
+        texts = ["".join(self.lines())] if is_array else self.lines()
+        for line, text in enumerate(texts, start=1):
+            try:
+                found = decoder.decode(text.strip()) if text.strip() else []
+                for index, one in enumerate(found if isinstance(found, list) else [found]):
+                    yield line + index, dict(_flattened(one))
+            except (ValueError, AttributeError, RecursionError) as error:
+                place = line + getattr(error, "lineno", 1) - 1
+                raise InputError(
+                    f"{self.name}, line {place} is not valid JSON, with one object on each line."
+                ) from None
+
+
+def _flattened(row: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in row.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{key}.")
+        else:
+            text = "" if value is None else value if isinstance(value, str) else json.dumps(value)
+            yield _encodable(prefix + key), _encodable(text)
+
+
+def _encodable(text: str) -> str:
+    """JSON can spell half of a surrogate pair."""
+    return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+@contextlib.contextmanager
+def _opened(path: Path, name: str) -> Iterator[tuple[Any, IO[bytes]]]:
+    """The content, and the file as it is stored."""
+    try:
+        with path.open("rb") as stored:
+            is_packed = stored.peek(2).startswith(b"\x1f\x8b")
+            yield gzip.GzipFile(fileobj=stored) if is_packed else stored, stored
+    except (OSError, EOFError, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"{name} cannot be read: {cause}.") from None
+
+
+def _likely_encodings(start: bytes) -> list[str]:
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return ["utf-32" if start.startswith(codecs.BOM_UTF32_LE) else "utf-16"]
+    for zeros, encoding in ((start[1::2], "utf-16-le"), (start[::2], "utf-16-be")):
+        if zeros.count(0) > len(zeros) / 2:
+            return [encoding]
+    return ["utf-8", "cp1252"]
+
+
+def _require_text(path: Path, name: str, encoding: str) -> None:
+    try:
+        b"\0\0\0\0".decode(encoding)
+    except LookupError:
+        raise InputError(f"--encoding is {encoding!r}, which is no known encoding.") from None
+    decoder, size, unbroken = codecs.getincrementaldecoder(encoding)(), 0, 0
+    with _opened(path, name) as (file, stored):
+        limits.require_unpacked(name, path.stat().st_size, path.stat().st_size)
+        while chunk := file.read(_CHUNK):
+            text = decoder.decode(chunk)
+            if not size and len(re.findall("[\x01-\x08]", text[:4096])) > len(text[:4096]) / 100:
+                raise InputError(f"{name} is not a text file, nor Excel or Parquet.")
+            size, unbroken = size + len(chunk), unbroken + len(chunk)
+            unbroken *= "\n" not in text and "\r" not in text
+            limits.require_unpacked(name, size, stored.tell())
+            if unbroken > limits.MAX_LINE:
+                raise InputError(f"{name} has a line of more than {limits.MAX_LINE >> 20} MiB.")
+        decoder.decode(b"", final=True)
+
+
+def _declared(line: str) -> str | None:
+    """Excel's way of naming the separator."""
+    found = re.fullmatch(r'"?sep=(.)"?\r?\n?', line)
+    return found[1] if found else None
+
+
+def _is_spaced(lines: list[str]) -> bool:
+    """Columns of numbers with only blanks between them."""
+    rows = [line.split() for line in lines if line.strip()][1:]
+    numeric = all(sum(bool(re.fullmatch(r"[\d.eE+-]+", c)) for c in row) > 1 for row in rows)
+    return len(rows) > 4 and len({len(row) for row in rows}) == 1 and numeric
+
+
+def _records(
+    lines: Iterable[str], separator: str, name: str, partial: bool = False
+) -> Iterator[Record]:
+    raw: list[str] = []
+
+    def noted() -> Iterator[str]:
+        for one in lines:
+            raw.append(one)
+            yield one
+
+    line = 1
+    try:
+        for row in csv.reader(noted(), delimiter=separator, skipinitialspace=True):
+            if not partial and (len(raw) > 1 or (row and row[-1].endswith(("\n", "\r")))):
+                # A stray quote swallows the lines after it, which only a strict reading notices.
+                list(csv.reader(raw, delimiter=separator, skipinitialspace=True, strict=True))
+            yield line, row
+            line += len(raw)
+            raw.clear()
+    except csv.Error as error:
+        if not partial:
+            raise InputError(f"{name}, line {line}: {error}. Is a quote left open?") from None
