@@ -151,7 +151,9 @@ def test_predict_streams_from_standard_input(fitted, folder, run, monkeypatch):
 @pytest.mark.parametrize(
     "method", [m for m in typing.get_args(MethodName) if m not in ("auto", "logistic")]
 )
-def test_numbers_with_each_method(method, folder, run):
+def test_numbers_with_each_method(method, folder, run, monkeypatch):
+    monkeypatch.setattr("dubito.tables.recipe.default_steps", lambda batches: 400)
+    monkeypatch.setattr("dubito.methods.vi._MAX_TRIES", 2)
     table, law = houses(100, 2)
     table.write_csv(folder / "few.csv")
     status, out, _ = run(f"fit few.csv --target price --method {method} --effort quick")

@@ -187,6 +187,7 @@ def test_relevance_finds_the_few_columns_that_matter(classes):
     scales = relevance.scales(x, (y > 0.7).long() if classes else y)
     assert set(scales.topk(2).indices.tolist()) == {7, 500}
     assert scales.count_nonzero() < 6
+    assert scales.max() == 1
 
 
 def test_only_skewed_targets_are_bent(rng):

@@ -100,6 +100,11 @@ SAME = {
     "dotted dates": text(sold=lambda d: f"{d:%d.%m.%y}"),
     "named months": text(sold=lambda d: f"{d:%A, %B %d, %Y}"),
     "compact dates": text(sold=lambda d: f"{d:%Y%m%d}"),
+    "json with a comment": "// sales\n"
+    + "\n".join(json.dumps(row, default=str) for row in RECORDS),
+    "day numbers": text(
+        [h.replace("sold", "date") for h in HEADINGS], sold=lambda d: d.toordinal() - 693_594
+    ),
     "midnights": text(sold=lambda d: f"{d}T00:00:00+01:00"),
     "yes and no": text(lift=lambda v: "yes" if v else "No"),
     "ones and zeros": text(lift=int),
@@ -107,7 +112,7 @@ SAME = {
     "comments": "# exported today\n# price\n" + CLEAN,
     "export details": text(above=[["Exported", "2024-01-01"], ["Target", "price"]]),
     "groups": text(above=[["Flat", "", "Sale", "", ""]]),
-    "units row": text(above=[HEADINGS], headings=["m²", "", "", "", "EUR"]),
+    "units row": text(above=[HEADINGS], headings=["", "", "", "", "EUR"]),
     "total": text(below=[["Total", "", "", "", "248412"]]),
     "source": text(below=[[], ["Source: the land registry"]]),
     "repeated headings": CLEAN.replace("\n7.25", "\n" + ",".join(HEADINGS) + "\n7.25"),
@@ -150,7 +155,7 @@ def test_a_file_saved_another_way_gives_the_same_numbers(table_of, name):
     expected = tensors(clean)
     assert expected[0].shape == (24, 2 + 3 + 6 + 1)
     assert_close(tensors(other), expected, rtol=0, atol=0)
-    if name != "units":  # Nothing says that the training table was in them.
+    if name not in ("units", "day numbers"):  # These say what the training table did not.
         encoding = Encoding.learn(clean, "price")[0]
         other = table_of(SAME[name], encoding.names)
         assert_close(tensors(other, encoding=encoding), expected, rtol=0, atol=0)

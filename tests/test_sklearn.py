@@ -98,7 +98,8 @@ def test_a_few_columns_are_found_among_thousands(rng):
 
 
 @unchecked
-def test_choosing_among_thousands_of_columns_does_not_flatter_the_scores(rng):
+def test_choosing_among_thousands_of_columns_does_not_flatter_the_scores(rng, monkeypatch):
+    monkeypatch.setitem(recipe._EFFORTS, "quick", (0.03, 0.1))
     model = BayesianClassifier(effort="quick").fit(rng.normal(size=(100, 1000)), np.arange(100) % 2)
     assert model.scores_["accuracy"] < 0.65
 

@@ -1,12 +1,14 @@
 """Dates and times as people write them. A time zone is ignored: the clock's time is kept."""
 
+import re
+
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
 from dubito.errors import InputError
 from dubito.tables import cells
-from dubito.tables.table import DateOrder, Table
+from dubito.tables.table import DateOrder, Table, as_text
 
 _NAMES = "jan feb mar apr may jun jul aug sep oct nov dec"
 _MONTHS = {name: str(number) for number, name in enumerate(_NAMES.split(), start=1)}
@@ -28,11 +30,18 @@ _FORMS = (
     rf"{_MONTH} ?{_DAY}[ ,]+{_YEAR}",
     rf"{_MONTH}[ -](?P<year>\d{{4}})",
 )
+#: The years 1941 to 2064, and the first day of 1970.
+_SERIALS, _EPOCH = (15_000, 60_000), 25_569
+_DATED = re.compile(
+    r"(?i)(^|[\W_])(dates?|datum|datetime|timestamp)($|[\W_])|^time$|(?-i:[a-z]Date)$"
+)
 _FIELDS = ("year", "month", "day", "first", "then")
 
 
 def holds_dates(table: Table, name: str) -> bool:
     column = table.raw(name)
+    if _DATED.search(name) and _serials(column) is not None:
+        return True
     if column.dtype.is_float() or (column.dtype.is_integer() and (column < 19_000_000).any()):
         return False
     present = cells.some(table.column(name), 500)
@@ -51,6 +60,8 @@ def read(
     table: Table, name: str, known: DateOrder | None = None
 ) -> tuple[NDArray[np.float64], DateOrder | None]:
     """Days since 1970, NaN where missing; and the order of day and month, if any date showed it."""
+    if (serials := _serials(table.raw(name))) is not None:
+        return serials, known
     column = table.column(name)
     spellings = column.unique()
     text = cells.folded(spellings)
@@ -72,6 +83,19 @@ def read(
             name, faulty, f"is not a {kind}. Write it as in 2024-12-31, or leave it out."
         )
     return column.replace_strict(spellings, days, return_dtype=pl.Float64).to_numpy(), order
+
+
+def _serials(column: pl.Series) -> NDArray[np.float64] | None:
+    """A spreadsheet's day numbers, which are left where a date has lost its format."""
+    values = column.cast(pl.Float64, strict=False).fill_nan(None)
+    if not (values.count() and values.is_between(*_SERIALS).all()):
+        return None
+    rest = cells.folded(as_text(column.filter(values.is_null())))
+    return (
+        ((values * 86_400).round() / 86_400 - _EPOCH).to_numpy()
+        if rest.is_in(cells.MISSING_NUMBER).all()
+        else None
+    )
 
 
 def _evident(parts: pl.DataFrame) -> DateOrder | None:

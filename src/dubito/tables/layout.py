@@ -160,7 +160,7 @@ def _are_units(row: list[str], body: list[Record]) -> bool:
     above = [cell for cell, *cells in columns if _holds_values(cells)]
     is_new = all(_is_gap(cell) or cell not in cells for cell, *cells in columns)
     words = sum(not _is_gap(cell) for cell in above)
-    return is_new and not any(map(_is_value, row)) and words >= max(1, len(above) / 3)
+    return is_new and not any(map(_is_value, row)) and words >= 1
 
 
 def _are_row_names(body: list[Record]) -> bool:

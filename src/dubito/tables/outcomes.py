@@ -29,6 +29,8 @@ _WORTH_BENDING = 0.2
 _PARTS, _MIXED_ROWS, _MIXED_VALUES = 3, 2000, 100
 #: Or from so many, if a tenth of them have one and the same value.
 _SPIKED_ROWS = 100
+#: Under a bend, no Gaussian's mean is more than so many times the largest training value.
+_BEYOND = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +41,7 @@ class NumberOutcome:
         mean, sd, min_sd, max_sd: After the bend. Rounding to a grid is noise of sd step/√12, and
             no less is real.
         step: Of the grid that the values lie on.
+        reach: The largest size of a value, after the bend.
         parts: The Gaussians of each draw.
     """
 
@@ -48,6 +51,7 @@ class NumberOutcome:
     min_sd: float
     max_sd: float
     step: float
+    reach: float
     style: Style
     bend: Bend | None = None
     parts: int = 1
@@ -98,9 +102,10 @@ class InUnits(Likelihood):
         outcome = self.outcome
         law = outcome.likelihood.distribution(outputs)
         assert isinstance(law, Blend | torch.distributions.Normal)
-        # Beyond 10 sd, a bend would overflow.
-        centres = law.loc.clamp(-10, 10) if outcome.bend else law.loc
-        loc, scale = outcome.mean + outcome.sd * centres, outcome.sd * law.scale
+        loc, scale = outcome.mean + outcome.sd * law.loc, outcome.sd * law.scale
+        if outcome.bend:  # Or one draw that strays would swamp the mean of all.
+            limit = (outcome.reach + math.log(_BEYOND) - scale.square() / 2).clamp_min(0)
+            loc = loc.clamp(-limit, limit)
         if isinstance(law, Blend):
             return Blend(loc, scale, law.log_shares, outcome.bend)
         if outcome.bend:
@@ -188,6 +193,8 @@ def learn_outcome(
         outcome = replace(outcome, parts=_PARTS, min_sd=max(outcome.min_sd, 0.01 * outcome.sd))
     elif len(values) >= _MIXED_ROWS and len(distinct) > _MIXED_VALUES and not plain:
         outcome = replace(outcome, parts=_PARTS)
+    if bend and outcome.parts > 1:  # Together they can still spread as far.
+        outcome = replace(outcome, max_sd=max(outcome.max_sd / 2, 2 * outcome.min_sd))
     return outcome, notices
 
 
@@ -209,6 +216,7 @@ def _straight(
         # No values within their range can spread more. Under a bend, less makes the mean explode.
         max_sd=max(min(reach, 1.2 * sd), 2 * min_sd) if bend else reach,
         step=step,
+        reach=float(np.abs(values).max()),
         style=style,
         bend=bend,
     )

@@ -170,7 +170,7 @@ class Recipe:
             "swag": methods.SWAG(),
             "dropout": methods.MCDropout(kind="concrete", add=0.02, epochs=of_dropout),
             "sgmcmc": methods.SGMCMC(chains=4, draws=DRAWS // 8, thin=round(200 * share)),
-            "smc": methods.SMC(draws=round(64 * share**0.5), moves=round(4 * share**0.5)),
+            "smc": methods.SMC(draws=round(64 * share**0.5), moves=max(4, round(4 * share**0.5))),
             "vi": methods.VI(epochs=of_vi),
             "vi-full": methods.VI(family="full", epochs=of_vi),
             "vi-flow": methods.VI(family="flow", epochs=of_vi),

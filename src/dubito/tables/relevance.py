@@ -36,7 +36,7 @@ def scales(inputs: Tensor, targets: Tensor) -> Tensor:
     if not passed.any():
         return torch.full((len(ordered),), min(1, 16 / len(ordered)) ** 0.5)
     chosen = log_chance <= ordered[passed][-1]
-    strength, rest = (-log_chance).sqrt() * chosen, int((~chosen).sum())
+    strength, rest = (-log_chance).clamp_min(0).sqrt() * chosen, int((~chosen).sum())
     shares = (1 - _REST) * strength / strength.sum()
     shares[~chosen] = _REST / max(1, rest) if rest < _MAX_REST else 0
     return (16 * shares).clamp_max(1).sqrt().float()

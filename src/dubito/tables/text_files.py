@@ -22,6 +22,7 @@ from dubito.tables import limits
 Record = tuple[int, list[str]]
 
 _SEPARATORS = ",;\t|"
+_COMMENTS = ("#", "//", "```")
 _CHUNK, _START = 2**20, 2**18
 
 
@@ -65,7 +66,10 @@ class TextFile:
 
     @property
     def is_json(self) -> bool:
-        return bool(re.match(r'\s*(\[\s*)?\{\s*"', "".join(self.start()[:20])))
+        return bool(re.match(r'\s*(\[\s*)?\{\s*"', self._json_start()))
+
+    def _json_start(self) -> str:
+        return "".join(line for line in self.start()[:20] if not line.startswith(_COMMENTS))
 
     def separator(self) -> str:
         """The one that cuts the first rows most evenly, and if possible the headings like them."""
@@ -103,8 +107,8 @@ class TextFile:
 
     def _objects(self) -> Iterator[tuple[int, dict[str, str]]]:
         decoder = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str)
-        is_array = "".join(self.start()[:20]).lstrip().startswith("[")
-        texts = ["".join(self.lines())] if is_array else self.lines()
+        lines = ("\n" if line.startswith(_COMMENTS) else line for line in self.lines())
+        texts = ["".join(lines)] if self._json_start().lstrip().startswith("[") else lines
         for line, text in enumerate(texts, start=1):
             try:
                 found = decoder.decode(text.strip()) if text.strip() else []
