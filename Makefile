@@ -46,15 +46,23 @@ lint: install
 	.venv-torch/bin/pip install --quiet --no-deps --requirement benchmarks/torch_peers.txt
 	touch $@
 
+.venv-boosting/pinned: benchmarks/boosting_peers.txt
+	$(PYTHON) -m venv .venv-boosting
+	.venv-boosting/bin/pip install --quiet --requirement benchmarks/boosting_peers.txt
+	touch $@
+
 bench: export PYTHONPATH := src
-bench: install .venv-jax/pinned .venv-torch/pinned
+bench: install .venv-jax/pinned .venv-torch/pinned .venv-boosting/pinned
 	$(BIN)/python benchmarks/speed.py $(DATA) --peer-python .venv-jax/bin/python
 	$(BIN)/python benchmarks/command.py $(DATA)
 	$(BIN)/python benchmarks/uci.py $(DATA)
+	$(BIN)/python benchmarks/boosting.py $(DATA) --peer-python .venv-boosting/bin/python
+	$(BIN)/python benchmarks/size.py
+	$(BIN)/python benchmarks/decisions.py
 	$(BIN)/python benchmarks/zoo_quality.py
 	$(BIN)/python benchmarks/laplace_speed.py $(DATA) --peer-python .venv-torch/bin/python
 	$(BIN)/python benchmarks/nuts.py $(DATA) --jax-python .venv-jax/bin/python --torch-python .venv-torch/bin/python
 	.venv-torch/bin/python benchmarks/sghmc.py $(DATA)
 
 clean:
-	rm -rf .venv .venv-jax .venv-torch build src/*.egg-info src/dubito/network/kernel/*.so
+	rm -rf .venv .venv-* build src/*.egg-info src/dubito/network/kernel/*.so

@@ -31,7 +31,8 @@ def run_split(folder: Path, name: str, index: int, options: argparse.Namespace) 
     started = time.perf_counter()
     encoding, _ = Encoding.learn(train, train.names[-1], "regression", ())
     recipe = Recipe.choose(len(train), encoding, options.method, options.effort)
-    posterior, own, _ = fit_table(train, encoding, recipe, Run.start(index, options.threads, False))
+    fitted = fit_table(train, encoding, recipe, Run.start(index, options.threads, False))
+    posterior, own = fitted.posterior, fitted.scores
     seconds = time.perf_counter() - started
     scores = db.evaluate(posterior, test)
     if options.verbose:

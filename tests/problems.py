@@ -76,3 +76,16 @@ def assert_readable(ax):
     looks = {(line.get_linestyle(), line.get_marker(), line.get_linewidth()) for line in lines}
     assert len(looks) == len(lines)
     pyplot.close(ax.figure)
+
+
+def as_given(likelihood, width=1):
+    """A posterior whose outputs are its inputs."""
+    model = nn.Linear(width, width, bias=False).double()
+    nn.init.eye_(model.weight)
+    data = (torch.zeros(2, width), torch.zeros(2))
+    return db.fit(model, data, likelihood=likelihood, method=db.MAP(epochs=0))
+
+
+def labelled(rows, classes=3):
+    x = torch.randn(rows, classes)
+    return x, torch.distributions.Categorical(logits=2 * x).sample()

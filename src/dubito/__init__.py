@@ -4,8 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from dubito import exact, geometry, likelihoods, optim, priors, studies
+    from dubito import decisions, exact, geometry, likelihoods, optim, plots, priors, studies
+    from dubito.calibration import calibrate
     from dubito.checks import Check
+    from dubito.comparison import compare
     from dubito.errors import FitError, InputError, TrustWarning
     from dubito.evaluation import evaluate
     from dubito.fitting import fit
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
         Subspace,
     )
     from dubito.predictive import Predictive
+    from dubito.reporting import report
 
 __all__ = [
     "HMC",
@@ -50,6 +53,9 @@ __all__ = [
     "Predictive",
     "Subspace",
     "TrustWarning",
+    "calibrate",
+    "compare",
+    "decisions",
     "evaluate",
     "exact",
     "fit",
@@ -57,7 +63,9 @@ __all__ = [
     "likelihoods",
     "load",
     "optim",
+    "plots",
     "priors",
+    "report",
     "studies",
 ]
 
@@ -73,6 +81,9 @@ _HOMES = {
     "Predictive": "predictive",
     "TrustWarning": "errors",
     "evaluate": "evaluation",
+    "calibrate": "calibration",
+    "compare": "comparison",
+    "report": "reporting",
     "fit": "fitting",
     "load": "loading",
 }

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from dubito.errors import InputError
-from dubito.inference.posterior import Posterior
+from dubito.inference.posterior import Posterior, as_posterior
 from dubito.predictive import scores
 
 
@@ -15,8 +14,4 @@ def evaluate(posterior: Posterior, data: Any) -> dict[str, float]:
         "rmse", "crps" and "coverage", that of the central 95% interval. For classes: "nll",
         "perplexity", "accuracy", "brier" (from 0 to 2) and "ece" (15 bins of equal width).
     """
-    if not isinstance(posterior, Posterior):
-        raise InputError(
-            f"evaluate was given a {type(posterior).__name__}. It needs what fit or load returns."
-        )
-    return scores.summarise(posterior._pointwise(data))
+    return scores.summarise(as_posterior(posterior, "evaluate")._pointwise(data))

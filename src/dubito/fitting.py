@@ -9,7 +9,7 @@ from torch import nn
 
 from dubito.base.run import Run, seeded
 from dubito.checks import warn_of, worst_of_each
-from dubito.inference import fit_checks
+from dubito.inference import fit_checks, unseen_checks
 from dubito.inference.flat_prior import PriorChoice
 from dubito.inference.posterior import Posterior
 from dubito.inference.problem import Problem
@@ -75,16 +75,24 @@ def fit(
             batch_size=batch_size,
             output=output,
         )
+        posterior = fitted(problem, method, run)
+    warn_of(posterior.checks)
+    return posterior
+
+
+def fitted(problem: Problem, method: Method, run: Run) -> Posterior:
+    """With all its checks, and no warning."""
+    with seeded(run.child("method").seed, problem.network.placement.device):
         fit_checks.require_summaries(problem)
         posterior = method._fit(problem, run)
-        checks = [
-            *problem.checks,
-            *posterior.checks,
-            *fit_checks.on_training_rows(problem, posterior),
-        ]
+        checks = [*problem.checks, *posterior.checks]
+        checks += fit_checks.on_training_rows(problem, posterior)
         if problem.validation is not None:
-            unseen = posterior._pointwise(problem.validation)
-            checks.append(fit_checks.on_unseen_rows(unseen, method._remedy))
-    checks = list(worst_of_each(checks))
-    warn_of(checks)
-    return replace(posterior, checks=tuple(checks))
+            start = problem.starts if posterior.point is None else posterior.point
+            point = fit_checks.as_it_is(replace(problem, starts=start[:1]))
+            # Without its spread, the point estimate may well have more noise.
+            point = fit_checks.with_noise_from_validation(problem, point)
+            unseen, own = (one._pointwise(problem.validation) for one in (posterior, point))
+            is_a_point = len(posterior.draws) == 1 and posterior.belief.kind == "draws"
+            checks += unseen_checks.of(unseen, None if is_a_point else own, method._remedy)
+    return replace(posterior, checks=worst_of_each(checks), point=None)

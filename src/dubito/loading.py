@@ -21,11 +21,13 @@ from dubito.inference.beliefs import belief_of_kind
 from dubito.inference.draws import Draws
 from dubito.inference.flat_prior import PriorChoice
 from dubito.inference.posterior import NetworkPosterior, Posterior
+from dubito.inference.stacking import Stacked
 from dubito.likelihoods import Likelihood
 from dubito.network import Network
 from dubito.network.architecture import Architecture
 from dubito.network.layout import Layout, tensors_of
 from dubito.network.modules import Output, private_copy
+from dubito.predictive import adjustments
 
 
 def load(
@@ -66,16 +68,34 @@ def restored(
     output: Output = None,
 ) -> Posterior:
     """From what a posterior stores."""
+    own = adjustments.restored(header.get("calibration", ()), tensors)
+    source: Any = model
     if "table" in header:
+        from dubito.tables.posterior import network_in
+
+        source = network_in
+
+    def inner(header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Any:
+        if header["kind"] == "exact":
+            return _exact(header, tensors)
+        if header["kind"] == "stacked":
+            members = [
+                inner(h, storage.under(f"{i}/", tensors)) for i, h in enumerate(header["members"])
+            ]
+            return Stacked.around(members, header["counts"], checks_from_json(header["checks"]))
+        if source is None:
+            raise InputError("it needs the model's architecture. Call db.load(path, model).")
+        module: Any = source if source is model else source(header)
+        return _of_a_network(header, tensors, module, likelihood, prior, output)
+
+    posterior = inner(header, {name: t for name, t in tensors.items() if name != "conformal"})
+    if "table" in header:
+        from dubito.tables.encoding import Encoding
         from dubito.tables.posterior import TablePosterior
 
-        inner = {key: value for key, value in header.items() if key != "table"}
-        return TablePosterior.restore(header["table"], lambda net: restored(inner, tensors, net))
-    if header["kind"] == "exact":
-        return _exact(header, tensors)
-    if model is None:
-        raise InputError("it needs the model's architecture. Call db.load(path, model).")
-    return _of_a_network(header, tensors, model, likelihood, prior, output)
+        table = header["table"]
+        posterior = TablePosterior.around(posterior, Encoding.from_json(table), table["sketch"])
+    return replace(posterior, _adjustments=own)
 
 
 def _exact(header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Posterior:

@@ -29,7 +29,7 @@ from dubito.tables.encoding import Encoding
 from dubito.tables.fitting import fit_table
 from dubito.tables.limits import MIN_ROWS
 from dubito.tables.outcomes import Task
-from dubito.tables.posterior import TablePosterior, in_pieces
+from dubito.tables.posterior import TablePosterior
 from dubito.tables.reading import read_table
 from dubito.tables.recipe import EXACT, Recipe
 
@@ -78,7 +78,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
     def __getstate__(self) -> dict[str, Any]:
         """As in a model file, so that it also runs on another processor."""
         state = dict(super().__getstate__())
-        return state | {"posterior_": self.posterior_._stored()} if "posterior_" in state else state
+        return state | {"posterior_": self.posterior_._file()} if "posterior_" in state else state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "posterior_" in state:
@@ -138,7 +138,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         inputs, marks = posterior._encoded(columns)
         parts: list[list[Tensor]] = [
             [summary(predictive) for summary in summaries]
-            for predictive, _ in in_pieces(posterior._inner, posterior._encoding, inputs, marks)
+            for predictive, _ in posterior._pieces(inputs, marks)
         ]
         return [np.concatenate([part.cpu() for part in each]) for each in zip(*parts, strict=True)]
 

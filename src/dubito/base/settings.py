@@ -73,6 +73,19 @@ class Custom:
     name: str
 
 
+def brief(value: Any) -> str:
+    """Settings as they would be typed, without those left at their defaults."""
+    if not isinstance(value, Settings) or not dataclasses.is_dataclass(value):
+        return value if isinstance(value, str) else repr(value)
+    given = [
+        f"{field.name}={repr(own) if isinstance(own, str) else brief(own)}"
+        for field in dataclasses.fields(value)
+        if (own := getattr(value, field.name))
+        != (field.default_factory() if callable(field.default_factory) else field.default)
+    ]
+    return f"{type(value).__name__}({', '.join(given)})"
+
+
 def describe(value: Any) -> Any:
     """Settings as JSON. Only Dubito's own classes are written out."""
     if isinstance(value, Custom):

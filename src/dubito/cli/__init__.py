@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 
 from cyclopts import App, CycloptsError
 
-from dubito.cli import commands
+from dubito.cli import analysis, commands
 from dubito.errors import FitError, InputError
 
 
@@ -23,7 +23,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         result_action="return_value",
         suppress_keyboard_interrupt=False,
     )
-    for command in (commands.fit, commands.predict, commands.evaluate):
+    basic = commands.fit, commands.predict, commands.evaluate
+    for command in (*basic, analysis.compare, analysis.report, analysis.suggest):
         app.command(command, sort_key=len(list(app)))
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A heading that the terminal's encoding lacks must not end the run.

@@ -6,15 +6,13 @@ import time
 from collections.abc import Iterator
 from json import dumps
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from dubito.base.files import replacing, require_writable
+from dubito.base.files import replacing
 from dubito.base.settings import real_number, whole_number
+from dubito.cli import files
 from dubito.cli.options import NO_FLAGS, Columns, Data, Effort, Flags, MethodName, Switch, Task
 from dubito.errors import InputError
-
-if TYPE_CHECKING:
-    from dubito.tables.posterior import TablePosterior
 
 
 def fit(
@@ -29,6 +27,8 @@ def fit(
     keep: Columns = (),
     effort: Effort = "normal",
     seed: int = 0,
+    report: Path | None = None,
+    device: str = "cpu",
     flags: Flags = NO_FLAGS,
 ) -> None:
     """Fit a model to a table, score it on rows that it has not seen, and save it.
@@ -43,8 +43,11 @@ def fit(
         keep: A column to use although it looks like an identifier.
         effort: Quick takes a quarter of the steps, and thorough four times as many.
         seed: The same seed gives the same model.
+        report: An HTML page to write, on whether to trust the model.
+        device: Such as cuda. The default network is so small that the CPU is usually faster.
     """
     started = time.perf_counter()
+    from dubito.base.memory import as_device
     from dubito.base.run import Run
     from dubito.cli import printing
     from dubito.tables.encoding import Encoding
@@ -53,26 +56,40 @@ def fit(
     from dubito.tables.recipe import EXACT, Recipe
 
     run = Run.start(whole_number("--seed", seed, at_least=0), None, None)
+    place = as_device(device)
     if out is None:
         folder = data.parent if data.is_file() and os.access(data.parent, os.W_OK) else Path()
         name = "model" if str(data) == "-" else Path(data.name.removesuffix(".gz")).stem
         out = folder / f"{name}.dubito"
-    _require_safe_output(out, data)
-    _require_model_or_nothing(out)
+    files.require_room_for_a_model(out, data)
+    if report is not None:
+        files.require_room_for_a_page(report, data)
+        if report.resolve() == out.resolve():
+            raise InputError("--report and --out name the same file.")
     table = read_table(data, [target], flags.reading())
     encoding, notices = Encoding.learn(table, target, task, drop, keep, plain=method in EXACT)
     labelled = encoding.labelled(table)
     printing.what_was_read(table, labelled, encoding, notices)
     recipe = Recipe.choose(len(labelled), encoding, method, effort)
     printing.what_will_run(recipe, encoding)
-    rows = Rows.of(labelled, encoding, recipe, run)
+    rows = Rows.of(labelled, encoding, recipe, run, place)
     del table, labelled  # Their text takes far more room than the numbers.
-    posterior, scores, scored = fit_rows(rows, run)
+    fitted = fit_rows(rows, run)
+    posterior, scores, scored = fitted.posterior, fitted.scores, fitted.scored
     posterior.save(out)
     print(f"engine: {posterior.engine}")
     printing.scores(f"Scores on {scored:,} rows, each predicted without having seen it", scores)
     printing.checks(posterior.checks)
     print(f"\nSaved {out} after {time.perf_counter() - started:.1f} s.")
+    if report is not None:
+        from dubito.reporting import page
+
+        shown, predictions = fitted.shown()
+        subject = page.Subject(
+            posterior, page.Findings(), scores, scored, posterior.checks, shown, notices=notices
+        )
+        page.of_a_fit(subject, predictions, report)
+        print(f"Wrote {report}.")
 
 
 def predict(
@@ -82,6 +99,7 @@ def predict(
     *,
     out: Path | None = None,
     level: float = 0.95,
+    device: str = "cpu",
     flags: Flags = NO_FLAGS,
 ) -> None:
     """Write the table's rows, each with its prediction and uncertainty.
@@ -91,6 +109,7 @@ def predict(
         data: A table with the model's input columns, in any order.
         out: A .csv, .tsv, .xlsx, .parquet or .jsonl file. By default, CSV on standard output.
         level: The probability that the interval from lower to upper holds.
+        device: Such as cuda.
     """
     from dubito.base.run import Run
     from dubito.cli import printing
@@ -99,9 +118,9 @@ def predict(
 
     real_number("--level", level, above=0, below=1)
     if out is not None:
-        _require_safe_output(out, model, data)
+        files.require_safe_output(out, model, data)
         writing.require_format(out)
-    posterior, rows, unfamiliar = _table_model(model), 0, 0
+    posterior, rows, unfamiliar = files.table_model(model).to(device), 0, 0
     encoding = posterior._encoding
     with opened(data, encoding.names, flags.reading()) as tables:
         for table in map(
@@ -148,7 +167,7 @@ def evaluate(model: Path, data: Data, /, *, json: Switch = False, flags: Flags =
     from dubito.predictive import scores
     from dubito.tables.reading import opened
 
-    posterior, rows = _table_model(model), 0
+    posterior, rows = files.table_model(model), 0
     encoding = posterior._encoding
     with opened(data, encoding.names, flags.reading()) as tables:
         for table in map(encoding.matched, tables):
@@ -163,27 +182,3 @@ def evaluate(model: Path, data: Data, /, *, json: Switch = False, flags: Flags =
     else:
         title = f"Scores on {scored:,} rows of {table.name}"
         printing.scores(title, scores.summarise(values), spaced=False)
-
-
-def _table_model(path: Path) -> "TablePosterior":
-    from dubito.loading import load
-    from dubito.tables.posterior import TablePosterior
-
-    posterior = load(path)
-    assert isinstance(posterior, TablePosterior)  # Any other is refused for want of a model.
-    return posterior
-
-
-def _require_model_or_nothing(out: Path) -> None:
-    if out.is_file() and out.suffix != ".dubito":
-        with out.open("rb") as file:
-            start = file.read(10)
-        if start and start[8:] != b'{"':  # Safetensors: the header's length, then JSON.
-            raise InputError(f"{out} exists and is not a model file. Choose another --out.")
-
-
-def _require_safe_output(out: Path, *sources: Path) -> None:
-    require_writable(out)
-    for source in sources:
-        if out.is_file() and source.exists() and out.samefile(source):
-            raise InputError(f"writing {out} would overwrite the input. Choose another --out.")

@@ -57,6 +57,11 @@ class GaussianProcessPosterior(ExactPosterior):
         matrix = self.prior(self._inputs, self._inputs)
         return _factored(matrix, matrix.new_tensor(self.likelihood.noise_sd), self._targets)
 
+    def _functions(self, inputs: Any) -> Predictive:
+        each = self.predict(inputs)
+        joint = Predictive(self.functions(inputs, 4 * DRAWS), self.likelihood, None, each._given[1])
+        return self._adjusted(joint)
+
     def _explained(self, table: Tensor) -> Tensor:
         between = self.prior(table, self._inputs).T
         return torch.linalg.solve_triangular(self._factor[0], between, upper=False)

@@ -16,7 +16,6 @@ from dubito.checks import Check, checks_to_json, judge
 from dubito.errors import InputError
 from dubito.inference.posterior import Posterior
 from dubito.predictive import Predictive
-from dubito.predictive.scores import Pointwise, pointwise
 
 #: Of the outputs, for a model whose own summaries need none.
 DRAWS = 100
@@ -40,7 +39,7 @@ class ExactPosterior(Posterior):
             raise InputError("there are no inputs to predict for.")
         table = torch.cat(parts)
         require_finite(table, "the inputs")
-        return self._predict(table)
+        return self._adjusted(self._predict(table))
 
     def to(self, device: str | torch.device) -> Self:
         moved: dict[str, Any] = {n: t.to(as_device(device)) for n, t in self._tensors.items()}
@@ -49,18 +48,14 @@ class ExactPosterior(Posterior):
     @abstractmethod
     def _predict(self, table: Tensor) -> Predictive: ...
 
-    def _pointwise(self, data: Any) -> Pointwise:
+    def _on(self, data: Any) -> Iterator[tuple[Predictive, Tensor]]:
         if isinstance(data, tuple | list) and len(data) == 2:
             data = self._in_order(data[0]), data[1]
-
-        def predictions() -> Iterator[tuple[Predictive, Tensor]]:
-            for batch in Data(data, self._placement):
-                yield self.predict(self._table(batch.inputs)), batch.targets
-
-        return pointwise(predictions())
+        for batch in Data(data, self._placement):
+            yield self.predict(self._table(batch.inputs)), batch.targets
 
     def _stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        plain = {f.name for f in fields(self)} - {"checks", *self._tensors}
+        plain = {f.name for f in fields(self)} - {"checks", "_adjustments", *self._tensors}
         settings = {name: describe(getattr(self, name)) for name in sorted(plain)}
         header = {"kind": "exact", "model": type(self).__name__, "settings": settings}
         return header | {"checks": checks_to_json(self.checks)}, dict(self._tensors)

@@ -44,6 +44,10 @@ class Belief(ABC):
     @abstractmethod
     def sample(self, network: Network, points: Draws, count: int, seed: int) -> Draws: ...
 
+    def coherent(self) -> "Belief":
+        """One whose draws are each a function of all rows, and not only right row by row."""
+        return self
+
     def log_density(self, weights: Tensor) -> Tensor:
         raise InputError(NO_DENSITY)
 
@@ -120,6 +124,9 @@ class Mixture(Belief):
             if (wanted := int((chosen == index).sum()))
         ]
         return Draws.join(parts)[torch.randperm(count, generator=generator)]
+
+    def coherent(self) -> Belief:
+        return Mixture([member.coherent() for member in self.members])
 
     def stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         headers = []

@@ -15,45 +15,10 @@ from dubito.inference.problem import Problem
 from dubito.likelihoods import Gaussian
 from dubito.network import trials
 from dubito.predictive import Predictive, classes, scores
-from dubito.predictive.scores import COVERAGE_LEVEL, Pointwise
 
-#: Misses smaller than this are not worth a warning, however many rows prove them.
-_SLACK = 0.02
 #: Enough draws for the mean prediction.
 _DRAWS = 16
 BY_HEART = "The model can fit its rows by heart, so its noise is a guess. Give validation data."
-
-
-def on_unseen_rows(values: Pointwise, remedy: str) -> Check:
-    """Is it overconfident by more than chance explains?"""
-    count = len(values["nll"])
-    if "covered" in values:
-        coverage = values["covered"].mean().item()
-        error = math.sqrt(COVERAGE_LEVEL * (1 - COVERAGE_LEVEL) / count)
-        return judge(
-            "coverage",
-            coverage,
-            f"95% intervals held {coverage:.0%} of {count:,} unseen values.",
-            f"They are too narrow. {remedy}",
-            warn=coverage < COVERAGE_LEVEL - _SLACK - 2.5 * error,
-        )
-    # Even perfect probabilities show some error on a finite sample, so simulate how much.
-    confidence, generator = values["confidence"], torch.Generator().manual_seed(0)
-    by_chance = torch.stack(
-        [
-            scores.calibration_error(confidence, torch.bernoulli(confidence, generator=generator))
-            for _ in range(100 if count < 10**5 else 5)
-        ]
-    )
-    gap = scores.calibration_error(confidence, values["correct"]).item()
-    return judge(
-        "calibration",
-        gap,
-        f"Confidence was off by {gap:.1%} on {count:,} unseen labels; "
-        f"chance alone gives {by_chance.mean():.1%}.",
-        f"The probabilities cannot be taken at face value. {remedy}",
-        warn=gap > _SLACK + by_chance.quantile(0.99).item(),
-    )
 
 
 def require_summaries(problem: Problem) -> None:

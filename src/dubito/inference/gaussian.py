@@ -98,6 +98,9 @@ class BlockGaussian(Belief):
         seeds = Run(seed).seeds("sample", count)
         return Draws.join([self._moved(network, points, self._drawn(network, [s])) for s in seeds])
 
+    def coherent(self) -> Belief:
+        return replace(self, mode="directions") if self.mode == "exact" else self
+
     def _exactly(self, point: Point, inputs: Inputs, offsets: Tensor) -> Tensor:
         pairs, _, outputs = offsets.shape
         covariance = linearised.covariance(point, self.blocks, inputs, outputs)

@@ -30,10 +30,17 @@ _BULK, _BATCH_NORM_ROWS = 1024, 8192
 
 @contextlib.contextmanager
 def posed(
-    model: Any, data: Any, likelihood: Any, seed: int, progress: bool | None, **options: Any
+    model: Any,
+    data: Any,
+    likelihood: Any,
+    seed: int,
+    progress: bool | None,
+    n_jobs: int | None = None,
+    /,
+    **options: Any,
 ) -> Iterator[tuple[Problem, Run]]:
     """Inside, the global random state is ours."""
-    run = Run.start(seed, None, progress)
+    run = Run.start(seed, n_jobs, progress)
     with torch.inference_mode(False), seeded(run.seed, placement_of(model).device):
         yield Problem.pose(model, data, likelihood, **options), run
 

@@ -1,8 +1,9 @@
 """What `fit` returns."""
 
+import html
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
@@ -10,12 +11,12 @@ import torch
 from torch import Tensor
 
 from dubito.base import storage
-from dubito.base.batches import Batch, Inputs
+from dubito.base.batches import Batch, Inputs, Placement
 from dubito.base.data import Data, input_batches
 from dubito.base.files import as_path
 from dubito.base.memory import as_device
 from dubito.base.run import seeded
-from dubito.base.settings import describe, whole_number
+from dubito.base.settings import brief, describe, whole_number
 from dubito.checks import Check, checks_to_json
 from dubito.errors import InputError
 from dubito.inference import conversion
@@ -25,11 +26,13 @@ from dubito.inference.flat_prior import PriorChoice
 from dubito.likelihoods import Likelihood
 from dubito.network import Network, trials
 from dubito.network.architecture import Architecture
-from dubito.predictive import Predictive
+from dubito.predictive import Predictive, adjustments
+from dubito.predictive.adjustments import Adjustment
 from dubito.predictive.scores import Pointwise, pointwise
 
 _RESOLVED = ("class_dim", "shift_labels")
 _SCORED_OUTPUTS = 2**20
+_ON_UNSEEN_ROWS = ("coverage", "calibration", "conformal", "temperature", "stacking")
 
 
 class DescriptionLength(NamedTuple):
@@ -57,6 +60,7 @@ class Posterior(ABC):
     engine: str
     checks: tuple[Check, ...] = ()
     estimates: Mapping[str, float] = field(default_factory=dict)
+    _adjustments: tuple[Adjustment, ...] = ()
 
     @property
     def log_evidence(self) -> float:
@@ -110,20 +114,80 @@ class Posterior(ABC):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file, which replaces an existing one only when it is complete."""
-        storage.write(as_path(path), *self._stored())
+        storage.write(as_path(path), *self._file())
 
     def __repr__(self) -> str:
-        lines = [f"Posterior by {self.method!r}", f"likelihood: {self.likelihood!r}"]
-        lines += [f"prior: {self.prior!r}", f"engine: {self.engine}", *map(str, self.checks)]
-        return "\n".join(lines)
+        return "\n".join([*self._heading(), *map(str, self.checks), self._next_step()])
+
+    def _repr_html_(self) -> str:
+        cell = '<td style="text-align: left">{}</td>'.format
+        rows = [f"<tr>{cell(c.verdict)}{cell(html.escape(c.advice))}</tr>" for c in self.checks]
+        title, *details = map(html.escape, self._heading())
+        return (
+            f"<p><b>{title}</b><br>{'<br>'.join(details)}</p><table>{''.join(rows)}</table>"
+            f"<p><b>{html.escape(self._next_step())}</b></p>"
+        )
+
+    def _heading(self) -> list[str]:
+        prior = brief(self.prior)
+        if isinstance(self.prior, Mapping) and len(self.prior) > 3:
+            prior = f"one for each of {len(self.prior)} groups of weights"
+        return [
+            f"Posterior by {brief(self.method)}",
+            f"likelihood: {brief(self.likelihood)}",
+            f"prior: {prior}",
+            f"engine: {self.engine}",
+        ]
+
+    def _next_step(self) -> str:
+        if doubts := sum(check.verdict != "ok" for check in self.checks):
+            failed = any(check.verdict == "fail" for check in self.checks)
+            verdict = "Do not rely on it" if failed else "Use it with care"
+            return f"{verdict}: {doubts} of {len(self.checks)} checks object, and say what to try."
+        if any(check.name in _ON_UNSEEN_ROWS for check in self.checks):
+            return "No check objects, so it can be trusted on rows like those that it was given."
+        return "No check objects, but none had unseen rows. Give validation=, or try db.report."
+
+    @property
+    def _placement(self) -> Placement:
+        return Placement(torch.device("cpu"), torch.float32)
+
+    @property
+    def _range(self) -> Sequence[float] | None:
+        """Of the training targets, where it is known."""
+        return None
+
+    def _adjusted(self, predictive: Predictive) -> Predictive:
+        for adjustment in self._adjustments:
+            predictive = adjustment(predictive)
+        return predictive
+
+    def _functions(self, inputs: Any) -> Predictive:
+        """As `predict`, with each draw one function of all the rows."""
+        return self.predict(inputs)
 
     @abstractmethod
+    def _on(self, data: Any) -> Iterator[tuple[Predictive, Tensor]]:
+        """Predictions for a few rows at a time, with their targets."""
+
     def _pointwise(self, data: Any) -> Pointwise:
-        """What scores and checks need of each target element."""
+        return pointwise(self._on(data))
+
+    def _file(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        (header, tensors), (steps, own) = self._stored(), adjustments.stored(self._adjustments)
+        return header | {"calibration": steps, "checks": checks_to_json(self.checks)}, tensors | own
 
     @abstractmethod
     def _stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """The header and the tensors of its file."""
+
+
+def as_posterior(given: Any, function: str) -> Posterior:
+    if not isinstance(given, Posterior):
+        raise InputError(
+            f"{function} was given a {type(given).__name__}. It needs what fit or load returns."
+        )
+    return given
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -134,6 +198,8 @@ class NetworkPosterior(Posterior):
     draws: Draws
     belief: Belief = field(default_factory=Empirical)
     chains: int = 1
+    #: The point estimate that the method started from, if it made one. It is not stored.
+    point: Draws | None = None
 
     def predict(self, inputs: Any) -> Predictive:
         parts, rows = [], 0
@@ -191,12 +257,20 @@ class NetworkPosterior(Posterior):
         return outputs
 
     def _predictive(self, outputs: Outputs) -> Predictive:
-        return Predictive(outputs.draws, self.likelihood, self.draws.log_noise, outputs.latent)
+        found = Predictive(outputs.draws, self.likelihood, self.draws.log_noise, outputs.latent)
+        return self._adjusted(found)
 
-    def _pointwise(self, data: Any) -> Pointwise:
+    @property
+    def _placement(self) -> Placement:
+        return self.network.placement
+
+    def _functions(self, inputs: Any) -> Predictive:
+        return replace(self, belief=self.belief.coherent()).predict(inputs)
+
+    def _on(self, data: Any) -> Iterator[tuple[Predictive, Tensor]]:
         data = data if isinstance(data, Data) else Data(data, self.network.placement)
         with seeded(0, self.network.placement.device):
-            return pointwise(self._predictions(data))
+            yield from self._predictions(data)
 
     def _predictions(self, data: Iterable[Batch]) -> Iterator[tuple[Predictive, Tensor]]:
         rows = 0

@@ -109,4 +109,5 @@ class ChainMethod(Method):
             draws=kept,
             belief=Empirical(sampled.statistics),
             chains=count,
+            point=None if self.epochs == 0 else starts,
         )

@@ -48,7 +48,7 @@ class MAP(Method):
             engine=engine,
             network=problem.network,
             draws=draws,
-            chains=1,
+            point=draws,
         )
 
 

@@ -142,6 +142,7 @@ class SGMCMC(Method):
             network=problem.network,
             draws=kept,
             chains=count,
+            point=problem.starts,
         )
 
     def _plan(self, draws: int, per_epoch: int) -> _Plan:

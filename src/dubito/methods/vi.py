@@ -129,6 +129,7 @@ class VI(Method):
             estimates=estimates,
             network=network,
             draws=kept,
+            point=start,
             belief=Iterates(gaussian) if gaussian else Empirical(),
         )
 

@@ -54,6 +54,10 @@ class Network:
         self.layout = Layout(self.module)
         self.placement = modules.placement_of(self.module)._replace(by_rows=by_rows)
         self.frozen_statistics = modules.frozen_statistics(self.module)
+        # cuDNN's recurrent layers have no gradient in eval mode, and repack the weights in place.
+        self._avoids_cudnn = self.placement.device.type == "cuda" and any(
+            isinstance(part, nn.RNNBase) for part in self.module.modules()
+        )
         self._shape: trials.Shape | None = None
         self._mlp: Mlp | None = None
         self._torch_engine: Engine | None = None
@@ -138,7 +142,13 @@ class Network:
     def raw_call(self, inputs: Inputs) -> Any:
         # Copies, since a first layer may work in place on what is the user's data.
         inputs = inputs.copied()
-        return self.module(*inputs.args, **inputs.kwargs)
+        if not self._avoids_cudnn:
+            return self.module(*inputs.args, **inputs.kwargs)
+        enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+        try:
+            return self.module(*inputs.args, **inputs.kwargs)
+        finally:
+            torch.backends.cudnn.enabled = enabled
 
     def _own_call(self, inputs: Inputs) -> Tensor:
         result = self.raw_call(inputs)

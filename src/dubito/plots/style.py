@@ -32,7 +32,11 @@ def axis(ax: "Axes | None", x: str, y: str, title: str = "") -> "Axes":
 
 def plain(text: str) -> str:
     """A user's text, which matplotlib is not to read as mathematics."""
-    return text.replace("$", r"\$")
+    return "".join(c if c.isprintable() or c == "\n" else " " for c in text).replace("$", r"\$")
+
+
+def short(text: str) -> str:
+    return plain(text if len(text) <= 18 else text[:17] + "…")
 
 
 def line(index: int, *, marked: bool = False) -> dict[str, Any]:

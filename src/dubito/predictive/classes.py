@@ -17,6 +17,13 @@ def probabilities(law: Distribution) -> Tensor:
     return law.probs
 
 
+def log_probabilities(law: Distribution) -> Tensor:
+    if isinstance(law, Bernoulli):
+        return torch.nn.functional.logsigmoid(torch.stack([-law.logits, law.logits], dim=-1))
+    assert isinstance(law, Categorical)
+    return law.logits
+
+
 def entropy(probs: Tensor) -> Tensor:
     return torch.special.entr(probs).sum(-1)
 

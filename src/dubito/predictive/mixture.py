@@ -67,7 +67,7 @@ class Predictive:
         `latent` has the exact mean and variance of each group's outputs on a last axis, where
         those are Gaussian. With Gaussian noise it then takes the place of the draws.
         """
-        self.outputs = outputs
+        self.outputs, self._given = outputs, (log_noise, latent)
         self.likelihood = as_likelihood(likelihood)
         self._dtype = torch.promote_types(outputs.dtype, torch.float32)
         # For a row as large as a language model's, float64 would take gigabytes.
@@ -213,6 +213,10 @@ class Predictive:
         if result.isnan().any():
             raise _lacking(self._outline)
         return result.to(self._dtype) if result.is_floating_point() else result
+
+    def _covered(self, targets: Tensor, level: float) -> Tensor:
+        """Whether each aligned target lies in `interval`."""
+        return self.map_rows(lambda law, part: numbers.covered(law, part, level), targets)
 
     def _rescaled(self, shift: float, factor: float) -> "Predictive":
         """Of shift + factor y, for an exact model with one noise level."""

@@ -76,6 +76,13 @@ def cdf(law: Distribution, values: Tensor) -> Tensor:
 
 def quantile(law: Distribution, level: float) -> Tensor:
     """The least y with F(y) ≥ level."""
+    if isinstance(law, Blend):
+        parts = (t.movedim(0, -2).flatten(-2) for t in (law.loc, law.scale, law.log_shares.exp()))
+        found = _quantile_of_normals(*parts, level=level)
+        return law.bend.bent(found) if law.bend else found
+    if isinstance(law, Normal):
+        loc, scale = law.loc.movedim(0, -1), law.scale.movedim(0, -1)
+        return _quantile_of_normals(loc, scale, loc.new_ones(()).expand_as(loc), level=level)
     centre, sd = mean(law), variance(law).sqrt()
     # Cantelli's inequality brackets the quantile of any distribution.
     low = centre - sd * math.sqrt((1 - level) / level)
@@ -84,6 +91,44 @@ def quantile(law: Distribution, level: float) -> Tensor:
         return _bisect_counts(law, level, low.floor() - 1, high.ceil())
     guess = centre + sd * torch.special.ndtri(sd.new_tensor(level))
     return _solve(law, level, guess.clamp(low, high), low, high)
+
+
+def _quantile_of_normals(loc: Tensor, scale: Tensor, shares: Tensor, level: float) -> Tensor:
+    """Of the mixture along the last axis, by Newton's method on Φ⁻¹(F), which is nearly straight.
+
+    Elements drop out as they converge, so that none depends on its neighbours.
+    """
+    if level > 0.5:  # The lower tail keeps its digits.
+        return -_quantile_of_normals(-loc, scale, shares, 1 - level)
+    shape, count = loc.shape[:-1], loc.shape[-1]
+    loc, scale, shares = (t.reshape(-1, count) for t in (loc, scale, shares / shares.sum(-1, True)))
+    aim = torch.special.ndtri(torch.tensor(level, dtype=torch.float64)).item()
+    # The mixture's quantile lies among those of its parts.
+    own = loc.add(scale, alpha=aim)
+    value, (low, high) = (own * shares).sum(1), own.aminmax(dim=1)
+    sharpness = 1 / (math.sqrt(2) * scale)
+    heights, result = shares * sharpness / math.sqrt(math.pi), value.clone()
+    active, last_step = torch.arange(len(loc), device=loc.device), 4 * (high - low)
+    for _ in range(200):
+        gaps = (loc - value[:, None]).mul_(sharpness)
+        below = torch.linalg.vecdot(gaps.erfc(), shares) / 2
+        density = torch.linalg.vecdot(gaps.square_().neg_().exp_(), heights)
+        low, high = value.where(below < level, low), high.where(below < level, value)
+        probit, middle = torch.special.ndtri(below), (low + high) / 2
+        step = (aim - probit) * (-probit.square() / 2).exp() / (math.sqrt(2 * math.pi) * density)
+        trusted = (low <= value + step) & (value + step <= high) & (step.abs() < last_step)
+        moved = (value + step).where(trusted, middle)
+        # One more of Newton's steps squares a miss that is this small.
+        going = ~(trusted & ((aim - probit).abs() < 1e-5)) & (low < middle) & (middle < high)
+        result[active], last_step, value = moved, 0.9 * (moved - value).abs(), moved
+        if not going.any():
+            break
+        if not going.all():
+            loc, sharpness, shares, heights = (t[going] for t in (loc, sharpness, shares, heights))
+            active, value, low, high, last_step = (
+                t[going] for t in (active, value, low, high, last_step)
+            )
+    return result.view(shape)
 
 
 def _bisect_counts(law: Distribution, level: float, low: Tensor, high: Tensor) -> Tensor:

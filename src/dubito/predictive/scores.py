@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution
+from torch.distributions import Categorical, Distribution
 
 from dubito.errors import InputError
 from dubito.predictive import classes, numbers
@@ -18,9 +18,19 @@ ECE_BINS = 15
 Pointwise = dict[str, Tensor]
 
 
-def pointwise(predictions: Iterable[tuple[Predictive, Tensor]]) -> Pointwise:
-    """Go through (predictive, targets) pairs, keeping only a few numbers per element."""
-    parts = [_of_batch(predictive, targets) for predictive, targets in predictions]
+def pointwise(
+    predictions: Iterable[tuple[Predictive, Tensor]], *, with_uncertainty: bool = False
+) -> Pointwise:
+    """Go through (predictive, targets) pairs, keeping only a few numbers per element.
+
+    Besides its scores, an element has its "target", its "row", and the "column" whose elements a
+    constant prediction would serve together.
+    """
+    parts, rows = [], 0
+    for predictive, targets in predictions:
+        parts.append(_of_batch(predictive, targets, with_uncertainty))
+        parts[-1]["row"] += rows
+        rows += len(predictive)
     if not sum(len(part["nll"]) for part in parts):
         raise InputError("there is nothing to score: no rows, or every label is ignored.")
     return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
@@ -57,18 +67,24 @@ def calibration_error(confidence: Tensor, correct: Tensor) -> Tensor:
     return gaps.abs().sum(-1) / len(confidence)
 
 
-def _of_batch(predictive: Predictive, targets: Tensor) -> Pointwise:
+def _of_batch(predictive: Predictive, targets: Tensor, with_uncertainty: bool) -> Pointwise:
     nll = -predictive.log_prob(targets)
     aligned = predictive.align(targets.to(nll.device))
     observed = predictive.likelihood.observed(aligned)
+    values = {"nll": nll.reshape(aligned.shape), "target": aligned}
     if predictive.is_classes:
-        names = ["correct", "confidence", "brier"]
         columns = predictive.map_rows(_class_scores, aligned.long().where(observed, 0))
+        values |= dict(zip(("correct", "confidence", "brier"), columns.unbind(-1), strict=True))
     else:
-        names = ["squared_error", "crps", "covered"]
         columns = predictive.map_rows(_number_scores, aligned.double())
-    values = {"nll": nll.reshape(aligned.shape)} | dict(zip(names, columns.unbind(-1), strict=True))
-    return {name: value[observed].double().cpu() for name, value in values.items()}
+        values |= dict(zip(("squared_error", "crps"), columns.unbind(-1), strict=True))
+        values["covered"] = predictive._covered(aligned.double(), COVERAGE_LEVEL)
+    if with_uncertainty:
+        values["uncertainty"] = predictive.entropy if predictive.is_classes else predictive.variance
+    places = observed.nonzero().double().cpu()
+    has_columns = aligned.ndim == 2 and not isinstance(predictive._outline, Categorical)
+    where = {"row": places[:, 0], "column": places[:, -1] * has_columns}
+    return {name: value[observed].double().cpu() for name, value in values.items()} | where
 
 
 def _class_scores(law: Distribution, labels: Tensor) -> Tensor:
@@ -79,6 +95,5 @@ def _class_scores(law: Distribution, labels: Tensor) -> Tensor:
 
 
 def _number_scores(law: Distribution, targets: Tensor) -> Tensor:
-    covered = numbers.covered(law, targets, COVERAGE_LEVEL).double()
     squared_error = (numbers.mean(law) - targets).square()
-    return torch.stack([squared_error, numbers.crps(law, targets), covered], dim=-1)
+    return torch.stack([squared_error, numbers.crps(law, targets)], dim=-1)

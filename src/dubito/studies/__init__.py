@@ -3,15 +3,20 @@
 from dubito.studies.averages import PolyakAverage, polyak_average
 from dubito.studies.evidence import Odds, compare_evidence
 from dubito.studies.noise import SGDNoise, sgd_noise
+from dubito.studies.shifts import Attack, Shift, adversarial, shift
 from dubito.studies.sweeps import Sweep, sweep
 
 __all__ = [
+    "Attack",
     "Odds",
     "PolyakAverage",
     "SGDNoise",
+    "Shift",
     "Sweep",
+    "adversarial",
     "compare_evidence",
     "polyak_average",
     "sgd_noise",
+    "shift",
     "sweep",
 ]

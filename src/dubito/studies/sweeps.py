@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -25,7 +25,7 @@ from dubito.methods import SGMCMC, VI
 from dubito.methods.method import Method, as_method
 from dubito.network.modules import Output
 from dubito.plots import style
-from dubito.predictive import Predictive, scores
+from dubito.predictive import scores
 from dubito.samplers.adam import cosine_decay
 
 if TYPE_CHECKING:
@@ -264,16 +264,8 @@ def _fitted(method: Method, problem: Problem, test: Data, run: Run) -> _Point:
 
 
 def _scored(posterior: NetworkPosterior, problem: Problem, test: Data) -> _Point:
-    by_row = []
-
-    def noted() -> Iterator[tuple[Predictive, Tensor]]:
-        for predictive, targets in posterior._predictions(test):
-            by_row.append(-predictive.log_prob(targets).reshape(len(targets), -1).sum(1).cpu())
-            yield predictive, targets
-
-    with seeded(0, problem.network.placement.device):
-        values = scores.pointwise(noted())
-    nll = torch.cat(by_row).double()
+    values = posterior._pointwise(test)
+    nll = values["row"].long().bincount(values["nll"])
     summary, sizes = scores.summarise(values), problem.tensor_sizes()
     for kind in _READINGS:
         names = {f"{kind}_temperature/{name}": size for name, size in sizes.items() if size}

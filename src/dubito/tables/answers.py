@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dubito.predictive import Predictive
 from dubito.tables.encoding import Encoding
-from dubito.tables.posterior import TablePosterior, in_pieces
+from dubito.tables.posterior import TablePosterior
 from dubito.tables.table import Table
 
 
@@ -20,7 +20,7 @@ def with_predictions(
         inputs, unfamiliar = encoding.inputs(table)
         parts = [
             pl.DataFrame(added_columns(p, posterior.classes, level) | {"unfamiliar": _plain(marks)})
-            for p, marks in in_pieces(posterior._inner, encoding, inputs, unfamiliar)
+            for p, marks in posterior._pieces(inputs, unfamiliar)
         ]
         yield beside(table, pl.concat(parts))
 

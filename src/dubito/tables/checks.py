@@ -17,24 +17,6 @@ from dubito.tables.table import listed, quoted
 _LEAK_OF_NUMBERS, _LEAK_OF_CLASSES = 0.001, 0.02
 
 
-def skill(unseen: Pointwise, targets: Tensor) -> Check:
-    """Does the model beat ignoring the inputs? By RMSE for numbers, and by NLL for classes."""
-    if targets.is_floating_point():
-        ratio = math.sqrt(unseen["squared_error"].mean() / targets.var())
-        baseline = "always predicting the mean"
-    else:
-        shares = targets.bincount() / len(targets)
-        ratio = float(unseen["nll"].mean() / torch.special.entr(shares).sum())
-        baseline = "guessing by how common each class is"
-    return judge(
-        "skill",
-        ratio,
-        f"The error on unseen rows is {ratio:.2g} times that of {baseline}.",
-        "The model found nothing in these columns that carries over to new rows.",
-        warn=ratio >= 1,
-    )
-
-
 def outliers(unseen: Pointwise, lines: NDArray[np.int64], unit: str) -> list[Check]:
     """Name the rows that ruin the mean NLL by themselves. Listed only if there are any."""
     nll = unseen["nll"]

@@ -3,9 +3,9 @@
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
+import polars as pl
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -14,10 +14,11 @@ from dubito import exact
 from dubito.base.memory import require_memory
 from dubito.base.run import Run, seeded
 from dubito.errors import InputError, TrustWarning
-from dubito.inference import fit_checks
+from dubito.inference import unseen_checks
+from dubito.inference.beliefs import Empirical
 from dubito.inference.draws import Draws
 from dubito.inference.flat_prior import FlatPrior
-from dubito.inference.posterior import Posterior
+from dubito.inference.posterior import NetworkPosterior, Posterior
 from dubito.inference.problem import Problem
 from dubito.inference.target import Target
 from dubito.inference.training import train
@@ -26,7 +27,7 @@ from dubito.predictive import Predictive, scores
 from dubito.tables import checks, relevance
 from dubito.tables.encoding import Encoding
 from dubito.tables.outcomes import NumberOutcome
-from dubito.tables.posterior import TablePosterior, in_pieces, table_network
+from dubito.tables.posterior import TablePosterior, in_pieces, row_hashes, table_network
 from dubito.tables.recipe import BATCH_SIZE, DRAWS, FOLDS, Recipe
 from dubito.tables.table import Table
 
@@ -36,14 +37,36 @@ HeldOut = tuple[Posterior, Tensor]
 _LOST = 5
 _MAX_GP_ROWS, _MAX_HELD_OUT = 12_000, 10_000
 _STREAM_RATE = 0.005
+_CPU = torch.device("cpu")
+_SKETCH, _SHOWN = 128, 2000
 
 
-class Fitted(NamedTuple):
-    #: Given all rows.
+@dataclass(frozen=True)
+class Fitted:
+    """Attributes:
+    posterior: Given all rows.
+    values: In the target's units, for the last rows of the order, by draws that never saw them.
+    """
+
     posterior: TablePosterior
-    #: In the target's units, on so many rows that the scored draws never saw.
-    scores: dict[str, float]
-    scored: int
+    values: scores.Pointwise
+    _rows: "Rows"
+    _held_out: list[HeldOut]
+
+    @property
+    def scores(self) -> dict[str, float]:
+        return scores.summarise(self.values)
+
+    @property
+    def scored(self) -> int:
+        return len(self.values["nll"])
+
+    def shown(self) -> tuple[Table, Iterator[tuple[Predictive, Tensor]]]:
+        """Some of the scored rows, and their held-out predictions."""
+        count, table = len(self._rows.targets), self._rows.last
+        first = count - min(len(table), self.scored)
+        some = [(own, fold[fold >= first]) for own, fold in self._held_out if fold[-1] >= first]
+        return table.rows(slice(first - count, None)), self._rows.predictions(some)
 
 
 def fit_table(table: Table, encoding: Encoding, recipe: Recipe, run: Run) -> Fitted:
@@ -54,20 +77,31 @@ def fit_rows(rows: "Rows", run: Run) -> Fitted:
     recipe = rows.recipe
     plan = _sample if recipe.is_chained else _refit_by_fold
     plan = _stream if recipe.is_streamed else _screen if recipe.is_screened else plan
-    with seeded(run.seed, torch.device("cpu")):
+    with seeded(run.seed, rows.device):
         posterior, held_out = plan(rows, run)
         unseen = scores.pointwise(rows.predictions(held_out))
     scored = torch.cat([fold for _, fold in held_out])
     is_default = recipe.name == "mclmc" or recipe.is_streamed
     remedy = "Try --effort thorough." if is_default else "Leave --method out."
+    points = [(_point_of(own), fold) for own, fold in held_out]
+    point = None
+    if all(own is not None for own, _ in points):
+        point = scores.pointwise(rows.predictions([(own, fold) for own, fold in points if own]))
     found = [
-        checks.skill(unseen, rows.targets[scored]),
-        fit_checks.on_unseen_rows(unseen, remedy),
+        *unseen_checks.of(unseen, point, remedy),
         *checks.outliers(unseen, rows.lines[scored.numpy()], rows.unit),
         *checks.leaks(rows.encoding, rows.inputs, rows.targets),
     ]
-    model = TablePosterior.around(posterior, rows.encoding, recipe.hidden, found)
-    return Fitted(model, scores.summarise(unseen), len(scored))
+    sketch = np.unique(row_hashes(rows.inputs, rows.targets))[:_SKETCH].tolist()
+    model = TablePosterior.around(posterior, rows.encoding, sketch, found)
+    return Fitted(model, unseen, rows, held_out)
+
+
+def _point_of(posterior: Posterior) -> NetworkPosterior | None:
+    """The trained network that its method started from."""
+    if not isinstance(posterior, NetworkPosterior) or posterior.point is None:
+        return None
+    return replace(posterior, draws=posterior.point[:1], belief=Empirical())
 
 
 @dataclass(frozen=True)
@@ -78,11 +112,17 @@ class Rows:
     targets: Tensor
     lines: NDArray[np.int64]
     unit: str
+    #: The cells of the last rows, for a report.
+    last: Table
     encoding: Encoding
     recipe: Recipe
+    #: Where the networks are. The rows stay on the CPU.
+    device: torch.device
 
     @classmethod
-    def of(cls, table: Table, encoding: Encoding, recipe: Recipe, run: Run) -> "Rows":
+    def of(
+        cls, table: Table, encoding: Encoding, recipe: Recipe, run: Run, device: torch.device = _CPU
+    ) -> "Rows":
         require_memory(
             5 * 4 * len(table) * encoding.width,
             torch.device("cpu"),
@@ -97,7 +137,12 @@ class Rows:
         dealt = [ranked[hand::FOLDS] for hand in range(FOLDS)]
         order = torch.cat([hand[torch.randperm(len(hand), generator=generator)] for hand in dealt])
         lines = table.lines[order.numpy()]
-        return cls(inputs[order], targets[order], lines, table.unit, encoding, recipe)
+        last = table.rows(order[-_SHOWN:].numpy())
+        # A copy, or its cells would keep all the text alive.
+        last = replace(
+            last, cells=pl.DataFrame(last.cells.to_dict(as_series=False), last.cells.schema)
+        )
+        return cls(inputs[order], targets[order], lines, table.unit, last, encoding, recipe, device)
 
     def folds(self) -> tuple[Tensor, ...]:
         return torch.arange(len(self.targets)).tensor_split(FOLDS)
@@ -107,9 +152,10 @@ class Rows:
     ) -> Problem:
         outcome = self.encoding.outcome
         targets = outcome.for_network(self.targets)
+        widths = [self.inputs.shape[1], *self.recipe.hidden, outcome.width]
         return Problem.pose(
             [
-                table_network(self.encoding, self.recipe.hidden, s, self.inputs.shape[1])
+                table_network(widths, s, getattr(outcome, "parts", 1)).to(self.device)
                 for s in run.seeds("start", models)
             ],
             (self.inputs[rows], targets[rows]),
@@ -131,13 +177,15 @@ def _sample(rows: Rows, run: Run) -> tuple[Posterior, list[HeldOut]]:
     # Folds are stretches of rows, which lets the kernel skip whole tiles.
     weights = torch.stack([torch.ones(problem.rows).index_fill(0, fold, 0) for fold in folds])
     weights = weights.repeat_interleave(recipe.chains // FOLDS, 0)
-    folded = replace(problem, row_weights=weights)
+    folded = replace(problem, row_weights=weights.to(rows.device))
     first = recipe.on_folds._fit(folded, run.child("held out", label="1 of 2"))
     length, per_fold = len(first.draws) // recipe.chains, len(first.draws) // FOLDS
-    held_out: list[HeldOut] = [
-        (replace(first, draws=first.draws[index * per_fold : (index + 1) * per_fold]), fold)
-        for index, fold in enumerate(folds)
-    ]
+    assert first.point is not None
+    held_out: list[HeldOut] = []
+    for index, fold in enumerate(folds):
+        draws = first.draws[index * per_fold : (index + 1) * per_fold]
+        point = first.point[index * recipe.chains // FOLDS :]
+        held_out.append((replace(first, draws=draws, point=point), fold))
     ends = first.draws[length - 1 :: length]
     second = run.child("all rows", label="2 of 2")
     starts = _retrained_if_lost(ends, folded, recipe, second)
@@ -177,9 +225,9 @@ def _screen(rows: Rows, run: Run) -> tuple[Posterior, list[HeldOut]]:
         # The scales go into the first weights, so that the network takes the inputs as they are.
         first, rest = found.draws.weights.tensor_split([recipe.hidden[0] * len(kept)], dim=1)
         wide = first.new_zeros(len(first), recipe.hidden[0], len(scales))
-        wide[:, :, kept] = first.unflatten(1, (recipe.hidden[0], -1)) * scales[kept]
+        wide[:, :, kept] = first.unflatten(1, (recipe.hidden[0], -1)) * scales[kept].to(first)
         draws = replace(found.draws, weights=torch.cat([wide.flatten(1), rest], dim=1))
-        return replace(found, network=whole, draws=draws)
+        return replace(found, network=whole, draws=draws, point=None)
 
     others = (torch.cat(folds[:i] + folds[i + 1 :]) for i in range(len(folds)))
     held_out = [(fitted(usable, 2, i), folds[i]) for i, usable in enumerate(others)]
@@ -230,12 +278,15 @@ def _network_on(rows: Rows, usable: Tensor, run: Run) -> Posterior:
         problem = rows.problem(run, 1, usable) if isinstance(method, SGMCMC | SMC) else problem
         prior = None if recipe.tunes_its_prior else problem.prior
         problem = replace(problem, starts=start, prior=prior)
-    return method._fit(problem, run)
+    found = method._fit(problem, run)
+    if len(found.draws) == 1 and found.belief.kind == "draws":
+        return replace(found, point=None)
+    return found if isinstance(method, Ensemble) else replace(found, point=problem.starts)
 
 
 def _exact_on(rows: Rows, usable: Tensor, run: Run) -> Posterior:
     outcome = rows.encoding.outcome
-    inputs, targets = rows.inputs[usable], outcome.for_network(rows.targets[usable])
+    inputs, targets = rows.inputs[usable].to(rows.device), outcome.for_network(rows.targets[usable])
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", TrustWarning)  # The command prints the checks itself.
         if not isinstance(outcome, NumberOutcome):

@@ -42,6 +42,7 @@ class NumberOutcome:
             no less is real.
         step: Of the grid that the values lie on.
         reach: The largest size of a value, after the bend.
+        extremes: The least and the greatest value, as they are.
         parts: The Gaussians of each draw.
     """
 
@@ -52,6 +53,7 @@ class NumberOutcome:
     max_sd: float
     step: float
     reach: float
+    extremes: tuple[float, float]
     style: Style
     bend: Bend | None = None
     parts: int = 1
@@ -201,7 +203,7 @@ def learn_outcome(
 def _straight(
     name: str, values: NDArray[np.float64], step: float, style: Style, bend: Bend | None
 ) -> NumberOutcome:
-    least = step
+    least, extremes = step, (float(values.min()), float(values.max()))
     if bend:
         least *= bend.log_slope(torch.tensor(values)).min().exp().item()
         values = bend.straightened(torch.tensor(values)).numpy()
@@ -216,6 +218,7 @@ def _straight(
         # No values within their range can spread more. Under a bend, less makes the mean explode.
         max_sd=max(min(reach, 1.2 * sd), 2 * min_sd) if bend else reach,
         step=step,
+        extremes=extremes,
         reach=float(np.abs(values).max()),
         style=style,
         bend=bend,

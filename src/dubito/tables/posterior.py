@@ -1,10 +1,13 @@
 """A posterior that takes tables and answers in the target's own units."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from dubito.base.run import seeded
@@ -12,7 +15,6 @@ from dubito.checks import Check
 from dubito.errors import InputError
 from dubito.inference.posterior import Posterior
 from dubito.predictive import Predictive
-from dubito.predictive.scores import Pointwise, pointwise
 from dubito.tables.encoding import Encoding
 from dubito.tables.outcomes import ClassOutcome
 from dubito.tables.reading import opened, read_table
@@ -22,18 +24,17 @@ from dubito.tables.table import Table, quoted
 _PIECE = 2**21
 
 
-def table_network(
-    encoding: Encoding, hidden: Sequence[int], seed: int = 0, inputs: int | None = None
-) -> nn.Sequential:
+def table_network(widths: Sequence[int], seed: int = 0, parts: int = 1) -> nn.Sequential:
+    """From the inputs' width to the outputs', for so many Gaussians."""
     layers: list[nn.Module] = []
     with seeded(seed, torch.device("cpu")), torch.no_grad():
-        for before, after in zip([inputs or encoding.width, *hidden], hidden, strict=False):
+        for before, after in itertools.pairwise(widths[:-1]):
             layers += [nn.Linear(before, after, dtype=torch.float32), nn.SiLU()]
-        last = nn.Linear(hidden[-1], encoding.outcome.width, dtype=torch.float32)
+        last = nn.Linear(widths[-2], widths[-1], dtype=torch.float32)
         # Starting near a constant prediction keeps the first steps from chasing the noise.
         for parameter in last.parameters():
             parameter.mul_(0.1)
-        if (parts := getattr(encoding.outcome, "parts", 1)) > 1:  # Equal parts would stay equal.
+        if parts > 1:  # Equal parts would stay equal.
             last.bias[:parts] += torch.linspace(-0.5, 0.5, parts)
     return nn.Sequential(*layers, last)
 
@@ -44,36 +45,27 @@ class TablePosterior(Posterior):
 
     _inner: Posterior
     _encoding: Encoding
-    _hidden: tuple[int, ...]
+    #: The least hashes of the training rows, by which those are recognised.
+    _sketch: tuple[int, ...] = ()
 
     @classmethod
     def around(
         cls,
         inner: Posterior,
         encoding: Encoding,
-        hidden: Sequence[int],
+        sketch: Sequence[int],
         checks: Sequence[Check] = (),
     ) -> Self:
-        inner = replace(inner, checks=(*checks, *inner.checks))
         return cls(
             method=inner.method,
             likelihood=inner.likelihood,
             prior=inner.prior,
             engine=inner.engine,
-            checks=inner.checks,
+            checks=(*checks, *inner.checks),
             estimates=inner.estimates,
             _inner=inner,
             _encoding=encoding,
-            _hidden=tuple(hidden),
-        )
-
-    @classmethod
-    def restore(
-        cls, stored: Mapping[str, Any], fill: Callable[[nn.Module | None], Posterior]
-    ) -> Self:
-        encoding, hidden = Encoding.from_json(stored), stored["hidden"]
-        return cls.around(
-            fill(table_network(encoding, hidden) if hidden else None), encoding, hidden
+            _sketch=tuple(sketch),
         )
 
     @property
@@ -83,7 +75,8 @@ class TablePosterior(Posterior):
         return list(outcome.classes) if isinstance(outcome, ClassOutcome) else None
 
     def predict(self, inputs: Any) -> Predictive:
-        return self._encoding.outcome.predictive(self._inner.predict(self._encoded(inputs)[0]))
+        found = self._inner.predict(self._encoded(inputs)[0])
+        return self._adjusted(self._encoding.outcome.predictive(found))
 
     def unfamiliar(self, inputs: Any) -> Tensor:
         """Which rows are unlike the training data."""
@@ -106,9 +99,30 @@ class TablePosterior(Posterior):
     def to(self, device: str | torch.device) -> Self:
         return replace(self, _inner=self._inner.to(device))
 
-    def _pointwise(self, data: Any) -> Pointwise:
+    @property
+    def _range(self) -> Sequence[float] | None:
+        return getattr(self._encoding.outcome, "extremes", None)
+
+    def _functions(self, inputs: Any) -> Predictive:
+        return self._of_encoded(self._encoded(inputs)[0])
+
+    def _of_encoded(self, inputs: Tensor) -> Predictive:
+        return self._adjusted(self._encoding.outcome.predictive(self._inner._functions(inputs)))
+
+    def _pieces(self, inputs: Tensor, beside: Tensor) -> Iterator[tuple[Predictive, Tensor]]:
+        for predictive, companion in in_pieces(self._inner, self._encoding, inputs, beside):
+            yield self._adjusted(predictive), companion
+
+    def _has_seen(self, table: Table) -> bool:
+        """Are many of these rows among those that it was fitted to?"""
+        inputs, targets = self._encoding.inputs(table)[0], self._encoding.outcome.targets(table)
+        hashes = np.unique(row_hashes(inputs, targets))
+        comparable = hashes[hashes <= max(self._sketch, default=0)]
+        return len(comparable) > 0 and np.isin(comparable, self._sketch).mean() > 0.5
+
+    def _on(self, data: Any) -> Iterator[tuple[Predictive, Tensor]]:
         with opened(data, self._encoding.names) as tables:
-            return pointwise(self._predictions(tables))
+            yield from self._predictions(tables)
 
     def _predictions(self, tables: Iterable[Table]) -> Iterator[tuple[Predictive, Tensor]]:
         """For the rows that have a target, with those targets."""
@@ -118,13 +132,28 @@ class TablePosterior(Posterior):
             if len(table):
                 encoding, rows = encoding.adapted(table), rows + len(table)
                 inputs, targets = encoding.inputs(table)[0], encoding.outcome.targets(table)
-                yield from in_pieces(self._inner, encoding, inputs, targets)
+                yield from self._pieces(inputs, targets)
         if not rows:
             raise InputError(f"{table.name}: {quoted(encoding.outcome.name)} is empty.")
 
     def _stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         header, tensors = self._inner._stored()
-        return header | {"table": self._encoding.to_json() | {"hidden": self._hidden}}, tensors
+        return header | {"table": self._encoding.to_json() | {"sketch": self._sketch}}, tensors
+
+
+def network_in(header: Mapping[str, Any]) -> nn.Sequential:
+    """The one that a stored posterior of a table has."""
+    shapes = [header["architecture"]["shapes"][name] for name in header["trainable"][::2]]
+    return table_network([shapes[0][1], *(shape[0] for shape in shapes)])
+
+
+def row_hashes(inputs: Tensor, targets: Tensor) -> NDArray[np.int64]:
+    """Of 48 bits. Inputs are rounded, so that another processor's arithmetic finds the same."""
+    total = targets.double().numpy().view(np.uint64).copy()
+    for column in inputs.numpy().T[:64]:
+        total = (total ^ total >> 29) * np.uint64(0x9E3779B97F4A7C15)
+        total += (4096 * column).round().astype(np.int64).view(np.uint64)
+    return ((total ^ total >> 32) * np.uint64(0x9E3779B97F4A7C15) >> 16).astype(np.int64)
 
 
 def in_pieces(

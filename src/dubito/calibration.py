@@ -1,0 +1,90 @@
+"""`calibrate`: correcting a posterior on rows that it has never seen."""
+
+import math
+from dataclasses import replace
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from dubito.checks import Check, judge, warn_of
+from dubito.errors import InputError
+from dubito.inference.posterior import Posterior, as_posterior
+from dubito.predictive import Predictive, classes
+from dubito.predictive.adjustments import Adjustment, Conformal, Temperature
+
+_FEW, _WIDEST = 50, 100.0
+#: These judged the posterior as it was.
+_OUTDATED = ("coverage", "calibration", "point_estimate", "conformal")
+
+
+def calibrate(
+    posterior: Posterior, data: Any, *, method: Literal["conformal", "temperature"] = "conformal"
+) -> Posterior:
+    """A new posterior, with the same draws. `data` must have had no part in training or tuning.
+
+    Args:
+        method: "conformal" changes only `interval` and `prediction_set`, which then hold at least
+            their level on average, however wrong the model. "temperature" scales the logarithms
+            of the probabilities, or for numbers the noise, to the least NLL.
+    """
+    if method not in ("conformal", "temperature"):
+        raise InputError(f'method is {method!r}. Choose "conformal" or "temperature".')
+    earlier = as_posterior(posterior, "calibrate")._adjustments
+    kept = tuple(one for one in earlier if isinstance(one, Temperature))
+    if method == "temperature" and len(kept) < len(earlier):
+        raise InputError("a temperature would void the conformal guarantee. Scale first.")
+    posterior = replace(posterior, _adjustments=kept)
+    found: Adjustment
+    if method == "conformal":
+        found = Conformal.of(posterior._on(data))
+        count = len(found.scores)
+        finding = f"Intervals and sets hold their level on average, by {count:,} unseen values."
+        check = judge(
+            "conformal", count, finding, "So few give wide ones, or none.", warn=count < 19
+        )
+    else:
+        found, check, count = _best_temperature(posterior, data)
+    if not count:
+        raise InputError("there is nothing to calibrate on: every label is ignored.")
+    warn_of([check])
+    checks = [one for one in posterior.checks if one.name not in (*_OUTDATED, check.name)]
+    return replace(posterior, _adjustments=(*kept, found), checks=(*checks, check))
+
+
+def _best_temperature(posterior: Posterior, data: Any) -> tuple[Temperature, Check, int]:
+    from scipy.optimize import minimize_scalar
+
+    pairs = [_compact(p, targets) for p, targets in posterior._on(data)]
+    count = sum(int(p.likelihood.observed(p.align(targets)).sum()) for p, targets in pairs)
+
+    def nll(log_value: float) -> float:
+        scaled = Temperature(math.exp(log_value))
+        return -sum(scaled(p).log_prob(targets).sum().item() for p, targets in pairs)
+
+    bound = math.log(_WIDEST)
+    best = minimize_scalar(nll, bounds=(-bound, bound), options={"xatol": 1e-7}).x
+    is_flat = min(nll(-bound), nll(bound)) <= nll(best) + 1e-6
+    # With no mistake among the rows, the best temperature is 0, which would claim certainty.
+    value = 1.0 if is_flat and nll(-bound) <= nll(bound) else math.exp(best)
+    what = "temperature" if pairs[0][0].is_classes else "factor on the noise"
+    check = judge(
+        "temperature",
+        value,
+        f"The {what} is {value:.3g}, from {count:,} unseen values.",
+        "They do not settle it. Give more, with some that the model gets wrong.",
+        warn=is_flat or count < _FEW,
+    )
+    return Temperature(value), check, count
+
+
+def _compact(p: Predictive, targets: Tensor) -> tuple[Predictive, Tensor]:
+    """For classes, only the mean over the draws is needed."""
+    if not p.is_classes:
+        return p, targets
+    logits = p.map_rows(lambda law: classes.log_probabilities(law).logsumexp(0))
+    labels = p.align(targets.to(logits.device))
+    observed = p.likelihood.observed(labels)
+    return Predictive(logits[observed][None].double(), "categorical"), labels[observed].to(
+        torch.long
+    )

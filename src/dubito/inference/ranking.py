@@ -1,0 +1,146 @@
+"""Methods in order of their NLL on the same unseen rows."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Self
+
+import torch
+
+from dubito.checks import Check
+from dubito.errors import FitError
+from dubito.inference import stacking
+from dubito.inference.posterior import Posterior
+from dubito.inference.unseen_checks import standard_error
+from dubito.plots import style
+from dubito.predictive import scores
+from dubito.predictive.scores import Pointwise
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+@dataclass(frozen=True)
+class Trial:
+    posterior: Posterior
+    values: Pointwise
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Attributes:
+    behind, error: Its NLL less the best one's, and the standard error of that paired difference.
+    doubts: The checks that warned or failed.
+    """
+
+    name: str
+    scores: dict[str, float]
+    behind: float
+    error: float
+    seconds: float
+    doubts: tuple[Check, ...]
+    posterior: Posterior
+
+    @property
+    def is_tied(self) -> bool:
+        """With the best: within two standard errors."""
+        return self.behind <= 2 * self.error
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Comparison:
+    """Attributes:
+    entries: The best first.
+    failures: The error, for each method that was refused or broke down.
+    weights, stacked: The mixture that predicts the same rows best. None if nothing can be mixed.
+    stacked_nll: With each row scored by weights that were found without it.
+    """
+
+    entries: tuple[Entry, ...]
+    failures: dict[str, str]
+    weights: dict[str, float]
+    stacked: Posterior | None
+    stacked_nll: float | None
+
+    @classmethod
+    def of(
+        cls, trials: Mapping[str, Trial], failures: dict[str, str], mixable: Sequence[str]
+    ) -> Self:
+        """`stacked` is left to the caller."""
+        if not trials:
+            raise FitError(
+                " ".join(["every method failed.", *(f"{n}: {e}" for n, e in failures.items())])
+            )
+        order = sorted(trials, key=lambda name: trials[name].values["nll"].mean().item())
+        best, entries = trials[order[0]].values, []
+        for name in order:
+            trial = trials[name]
+            gaps = (trial.values["nll"] - best["nll"]).nan_to_num(0, 1e30)
+            entries.append(
+                Entry(
+                    name,
+                    scores.summarise(trial.values),
+                    gaps.mean().item(),
+                    standard_error(gaps, best["row"]),
+                    trial.seconds,
+                    tuple(check for check in trial.posterior.checks if check.verdict != "ok"),
+                    trial.posterior,
+                )
+            )
+        if len(mixable) < 2:
+            return cls(tuple(entries), failures, {}, None, None)
+        log_densities = -torch.stack([trials[name].values["nll"] for name in mixable], dim=1)
+        weights = dict(zip(mixable, stacking.weights(log_densities).tolist(), strict=True))
+        nll = -stacking.held_out_log_density(log_densities, best["row"]).mean().item()
+        return cls(tuple(entries), failures, weights, None, nll)
+
+    @property
+    def best(self) -> Posterior:
+        return self.entries[0].posterior
+
+    @property
+    def verdict(self) -> str:
+        first, *others = self.entries
+        if not (tied := [entry for entry in others if entry.is_tied]):
+            return f"{first.name} predicts best." if others else f"Only {first.name} ran."
+        fastest = min([first, *tied], key=lambda entry: entry.seconds)
+        names = ", ".join(entry.name for entry in (first, *tied[:-1]))
+        return f"A tie between {names} and {tied[-1].name}; {fastest.name} is the fastest of them."
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        ax = style.axis(ax, "NLL behind the best (nats)", "Method")
+        entries, rows = self.entries[::-1], range(len(self.entries))
+        gaps, errors = [entry.behind for entry in entries], [2 * entry.error for entry in entries]
+        ax.errorbar(gaps, rows, xerr=errors, fmt="o", capsize=3, label="±2 standard errors")
+        ax.axvline(0, label="the best", **style.line(1))
+        ax.set_yticks(rows, [style.plain(entry.name) for entry in entries])
+        return style.legend(ax)
+
+    def __repr__(self) -> str:
+        shown = [
+            name
+            for name in ("rmse", "coverage", "accuracy", "ece")
+            if name in self.entries[0].scores
+        ]
+        rows = [["method", "nll", "behind the best", *shown, "seconds", ""]]
+        for place, entry in enumerate(self.entries):
+            behind = f"{entry.behind:.3f} ± {entry.error:.3f}" + " (tie)" * entry.is_tied
+            doubts = ", ".join(check.name for check in entry.doubts)
+            rows.append(
+                [
+                    entry.name,
+                    f"{entry.scores['nll']:.3f}",
+                    behind if place else "",
+                    *(f"{entry.scores[name]:#.3g}".rstrip(".") for name in shown),
+                    f"{entry.seconds:.1f}",
+                    doubts and f"warned of {doubts}",
+                ]
+            )
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        lines += [f"{name} failed: {error}" for name, error in self.failures.items()]
+        lines += ["", self.verdict]
+        if self.weights:
+            mix = ", ".join(f"{w:.0%} {name}" for name, w in self.weights.items() if w >= 0.005)
+            lines.append(f"Stacked as {mix}, the nll is {self.stacked_nll:.3f}.")
+        return "\n".join(lines)

@@ -1,0 +1,170 @@
+"""The plots of the report."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dubito.base.batches import as_tensor
+from dubito.errors import InputError
+from dubito.plots import style
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_BARS, _DOTS, _BINS, _CLASSES = 200, 1000, 10, 12
+
+
+def predictions(
+    truth: Any, mean: Any, lower: Any, upper: Any, *, name: str = "value", ax: "Axes | None" = None
+) -> "Axes":
+    """Predictions with their intervals against the truth, for 200 rows at most."""
+    truth, mean, lower, upper = (_some(a, _BARS) for a in _flat(truth, mean, lower, upper))
+    ax = style.axis(ax, f"True {name}", f"Predicted {name}")
+    ax.vlines(truth, lower, upper, color=style.GREY, alpha=0.5, linewidth=0.8, label="interval")
+    held = (lower <= truth) & (truth <= upper)
+    ax.plot(truth[held], mean[held], "o", color=style.BLUE, markersize=3, label="held the truth")
+    ax.plot(truth[~held], mean[~held], "x", color=style.ORANGE, label="missed it")
+    low, high = min(truth.min(), mean.min()), max(truth.max(), mean.max())
+    ax.plot([low, high], [low, high], "--", color=style.INK, linewidth=1, label="perfect")
+    if low > 0 and high > 100 * low:
+        ax.set(xscale="log", yscale="log", ylim=(low / 3, 3 * high))
+    elif high > low:
+        ax.set_ylim(low - (high - low) / 4, high + (high - low) / 4)
+    return style.legend(ax, loc="upper left")
+
+
+def coverage(levels: Any, *, ax: "Axes | None" = None) -> "Axes":
+    """How often intervals held the truth. `levels` are `p.cdf(targets)`."""
+    (levels,), claimed = _flat(levels), np.linspace(0, 1, 101)
+    held = np.searchsorted(np.sort(2 * np.abs(levels - 0.5)), claimed, side="right") / len(levels)
+    ax = style.axis(ax, "Interval's claim (%)", "Share that held the truth (%)")
+    luck = 2 * np.sqrt(claimed * (1 - claimed) / len(levels))
+    return _against_the_claim(ax, claimed, held, luck, marked=False)
+
+
+def reliability(probs: Any, labels: Any, *, ax: "Axes | None" = None) -> "Axes":
+    """How often the likeliest class was right, in up to 10 groups of equal size by confidence."""
+    probs, labels = _classes(probs, labels)
+    confidence, correct = probs.max(1), probs.argmax(1) == labels
+    groups = np.array_split(
+        np.argsort(confidence, kind="stable"), np.clip(len(labels) // 20, 1, _BINS)
+    )
+    claimed, right = (
+        np.array([values[g].mean() for g in groups]) for values in (confidence, correct)
+    )
+    luck = np.array(
+        [2 * np.sqrt((confidence[g] * (1 - confidence[g])).sum()) / len(g) for g in groups]
+    )
+    ax = style.axis(ax, "Stated confidence (%)", "Share that was right (%)")
+    return _against_the_claim(ax, claimed, right, luck, marked=True)
+
+
+def confusion(
+    probs: Any, labels: Any, *, names: Sequence[str] | None = None, ax: "Axes | None" = None
+) -> "Axes":
+    """Rows by their true and their likeliest class, for the 12 most common classes."""
+    probs, labels = _classes(probs, labels)
+    common = np.sort(
+        np.argsort(-np.bincount(labels, minlength=probs.shape[1]), kind="stable")[:_CLASSES]
+    )
+    counts = (labels == common[:, None]).astype(int) @ (probs.argmax(1)[:, None] == common)
+    ax = style.axis(ax, "Predicted class", "True class", "Number of rows")
+    shares = counts / np.maximum(1, counts.sum(1, keepdims=True))
+    ax.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto")
+    for (row, column), count in np.ndenumerate(counts):
+        colour = "white" if shares[row, column] > 0.55 else style.INK
+        size = "medium" if len(common) < 7 else "x-small"
+        ax.text(column, row, str(count), ha="center", va="center", color=colour, fontsize=size)
+    ticks = [style.short(str(names[i] if names else i)) for i in common]
+    slant: dict[str, Any] = {"rotation": 35, "ha": "right"} if sum(map(len, ticks)) > 30 else {}
+    ax.set_xticks(range(len(common)), ticks, **slant)
+    ax.set_yticks(range(len(common)), ticks)
+    return ax
+
+
+def uncertainty(
+    aleatoric: Any, epistemic: Any, *, unit: str = "", ax: "Axes | None" = None
+) -> "Axes":
+    """The two parts against each other. For numbers, give their roots."""
+    aleatoric, epistemic = (_some(values, _DOTS) for values in _flat(aleatoric, epistemic))
+    unit = unit and f" ({unit})"
+    ax = style.axis(ax, f"Noise in the data{unit}", f"Lack of data{unit}")
+    ax.plot(aleatoric, epistemic, "o", color=style.BLUE, markersize=3, alpha=0.5, label="a row")
+    top = min(aleatoric.max(), 1.2 * epistemic.max())
+    ax.plot([0, top], [0, top], "--", color=style.INK, linewidth=1, label="both equal")
+    return style.legend(ax, loc="upper left")
+
+
+def effect(
+    values: Any,
+    mean: Any,
+    lower: Any,
+    upper: Any,
+    *,
+    name: str = "Input",
+    of: str = "Prediction",
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """The prediction and its band as one input takes `values`: numbers, dates or labels."""
+    mean, lower, upper = _flat(mean, lower, upper)
+    if len(values) and isinstance(values[0], str):
+        ax, rows = style.axis(ax, of, name), np.arange(len(values))[::-1]
+        ax.hlines(rows, lower, upper, color=style.BLUE, alpha=0.3, linewidth=7, label="95% band")
+        ax.plot(mean, rows, "o", color=style.BLUE, label="average")
+        ax.set_yticks(rows, [style.short(value) for value in values])
+        ax.set_ylim(-0.6, len(values) + 0.3)
+        return style.legend(ax, loc="upper center", ncols=2)
+    is_dated = getattr(values, "dtype", None) is not None and str(values.dtype).startswith(
+        "datetime"
+    )
+    values, ax = values if is_dated else _flat(values)[0], style.axis(ax, name, of)
+    ax.fill_between(
+        values, lower, upper, color=style.BLUE, alpha=0.2, linewidth=0, label="95% band"
+    )
+    ax.plot(values, mean, label="average", **style.line(0))
+    ax.tick_params(axis="x", labelrotation=30 * is_dated)
+    return style.legend(ax)
+
+
+def chains(values: Any, *, of: str = "Fit to the rows", ax: "Axes | None" = None) -> "Axes":
+    """A quantity `(chains, draws)` along the first four chains."""
+    ax = style.axis(ax, "Draw", of)
+    for index, series in enumerate(np.atleast_2d(_array(values))[:4]):
+        ax.plot(series, label=f"chain {index + 1}", linewidth=1, **style.line(index))
+    return style.legend(ax, ncols=2)
+
+
+def _against_the_claim(ax: "Axes", claimed: Any, found: Any, luck: Any, *, marked: bool) -> "Axes":
+    band = (100 * (claimed + side * luck).clip(0, 1) for side in (-1, 1))
+    ax.fill_between(
+        100 * claimed, *band, color=style.GREY, alpha=0.3, linewidth=0, label="within chance"
+    )
+    ax.plot(100 * claimed, 100 * found, label="this model", **style.line(0, marked=marked))
+    ax.plot(100 * claimed, 100 * claimed, "--", color=style.INK, linewidth=1, label="perfect")
+    return style.legend(ax, loc="upper left")
+
+
+def _array(values: Any) -> NDArray[np.float64]:
+    return as_tensor(values, "the values to plot").double().cpu().numpy()
+
+
+def _flat(*arrays: Any) -> list[NDArray[np.float64]]:
+    flat = [_array(values).ravel() for values in arrays]
+    if len({len(values) for values in flat}) > 1 or not len(flat[0]):
+        raise InputError(f"the arrays hold {[len(v) for v in flat]} values. Give one for each row.")
+    return flat
+
+
+def _classes(probs: Any, labels: Any) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
+    probs, (labels,) = _array(probs), _flat(labels)
+    probs = np.stack([1 - probs, probs], -1) if probs.size == labels.size else probs
+    probs = probs.reshape(-1, probs.shape[-1])
+    if len(probs) != len(labels) or not (labels >= 0).any():
+        raise InputError(f"there are {len(probs)} rows of probabilities and {len(labels)} labels.")
+    return probs[labels >= 0], labels[labels >= 0].astype(int)
+
+
+def _some(values: NDArray[np.float64], most: int) -> NDArray[np.float64]:
+    return values[:: -(-len(values) // most)]

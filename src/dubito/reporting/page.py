@@ -1,0 +1,278 @@
+"""Putting the findings on a page."""
+
+import base64
+import io
+import math
+import os
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from dubito import plots
+from dubito.base.data import Data
+from dubito.base.files import as_path, replacing, require_writable
+from dubito.base.settings import brief
+from dubito.checks import Check, worst_of_each
+from dubito.inference import unseen_checks
+from dubito.inference.posterior import Posterior, as_posterior
+from dubito.predictive import Predictive, scores
+from dubito.reporting import findings
+from dubito.reporting.findings import Findings
+from dubito.tables.features import CategoryFeature, DateFeature, NumberFeature
+from dubito.tables.posterior import TablePosterior
+from dubito.tables.reading import read_table
+from dubito.tables.table import Table
+
+_OF_PREDICTIONS = (
+    "skill",
+    "coverage",
+    "calibration",
+    "point_estimate",
+    "outliers",
+    "leak",
+    "conformal",
+    "temperature",
+)
+_KINDS = {NumberFeature: "numbers", DateFeature: "dates", CategoryFeature: "labels"}
+_DOUBTFUL_ROWS, _CELLS = 8, 5
+_REMEDY = "Calibrate the model on fresh rows, or fit it again with rows like these."
+
+
+@dataclass(frozen=True)
+class Subject:
+    """Attributes:
+    table: For a table model, the rows of `found`, in their order.
+    rows: How many were scored.
+    are_seen: They are the training rows.
+    """
+
+    posterior: Posterior
+    found: Findings
+    scores: dict[str, float]
+    rows: int
+    checks: Sequence[Check]
+    table: Table | None = None
+    inputs: Tensor | None = None
+    notices: Sequence[str] = ()
+    are_seen: bool = False
+
+
+def report(posterior: Posterior, data: Any, path: str | os.PathLike[str]) -> None:
+    """Write one self-contained HTML file on how the posterior does on `data`.
+
+    Args:
+        data: Rows that it has not seen, in any form that `evaluate` takes.
+    """
+    require_writable(path := as_path(path))
+    table, inputs, are_seen = None, None, False
+    if isinstance(as_posterior(posterior, "report"), TablePosterior):
+        assert isinstance(posterior, TablePosterior)
+        encoding = posterior._encoding
+        table = encoding.labelled(encoding.matched(read_table(data, encoding.names)))
+        data = table = table.rows(np.random.default_rng(0).permutation(len(table)))
+        are_seen = len(table) > 0 and posterior._has_seen(table)
+    found = Findings()
+    values = scores.pointwise(found.noting(posterior._on(data)))
+    if table is None:
+        inputs = _columns_of(posterior, data)
+    checks = [] if are_seen else unseen_checks.of(values, None, _REMEDY)
+    checks += [c for c in posterior.checks if c.name not in {check.name for check in checks}]
+    notices = table.notices if table else ()
+    rows = int(values["row"][-1]) + 1
+    write(
+        Subject(
+            posterior,
+            found,
+            scores.summarise(values),
+            rows,
+            checks,
+            table,
+            inputs,
+            notices,
+            are_seen,
+        ),
+        path,
+    )
+
+
+def of_a_fit(
+    subject: Subject, predictions: Iterable[tuple[Predictive, Tensor]], path: Path
+) -> None:
+    """From the held-out predictions of the subject's table."""
+    for _ in subject.found.noting(predictions):
+        pass
+    write(subject, path)
+
+
+def write(subject: Subject, path: Path) -> None:
+    import jinja2
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("dubito.reporting", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["number"] = _number
+    page = environment.get_template("page.html").render(_content(subject))
+    with replacing(path) as file:
+        file.write(page.encode(errors="replace"))
+
+
+def _content(subject: Subject) -> dict[str, Any]:
+    posterior, table, columns = subject.posterior, subject.table, subject.found.columns
+    model = posterior if isinstance(posterior, TablePosterior) else None
+    names = model.classes if model else None
+    target = model._encoding.outcome.name if model else "value"
+    checks = worst_of_each(subject.checks)
+    doubts = [check for check in checks if check.verdict != "ok"]
+    if model and table:
+        some = table.rows(slice(findings.SHOWN))
+        subject = replace(subject, inputs=model._encoding.inputs(some)[0])
+        dials, predict = findings.dials_of_a_table(model, some), model._of_encoded
+    else:
+        dials = [] if subject.inputs is None else findings.dials_of_columns(subject.inputs)
+        predict = posterior._functions
+    effects, trace = [], None
+    if subject.inputs is not None:
+        effects = findings.effects(predict, subject.inputs, dials, target, names)
+    shown = [effect.name for effect in effects[:_CELLS]] if table else []
+    if "probs" in columns:
+        pair = columns["probs"], columns["truth"]
+        truth = _figure(lambda ax: plots.confusion(*pair, names=names, ax=ax))
+        honesty = _figure(lambda ax: plots.reliability(*pair, ax=ax))
+        parts, unit = (columns["aleatoric"], columns["epistemic"]), "nats"
+    else:
+        values = [columns[name] for name in ("truth", "mean", "lower", "upper")]
+        truth = _figure(lambda ax: plots.predictions(*values, name=_short(target), ax=ax))
+        honesty = _figure(lambda ax: plots.coverage(columns["level"], ax=ax))
+        parts, unit = (columns["aleatoric"].sqrt(), columns["epistemic"].sqrt()), "sd"
+    if (series := _trace(subject, predict)) is not None:
+        trace = _figure(lambda ax: plots.chains(series, of="Average prediction", ax=ax))
+    total = columns["total"].sum().item()
+    return {
+        "target": target if model else None,
+        "source": table.name if table else None,
+        "rows": subject.rows,
+        "are_seen": subject.are_seen,
+        "is_classes": "probs" in columns,
+        "is_conformal": any(check.name == "conformal" for check in checks),
+        "scores": subject.scores,
+        "doubts": doubts,
+        "grade": "fail"
+        if any(c.verdict == "fail" or c.name == "skill" for c in doubts)
+        else "warn"
+        if doubts
+        else "ok",
+        "of_predictions": [check for check in checks if check.name in _OF_PREDICTIONS],
+        "of_the_run": [check for check in checks if check.name not in _OF_PREDICTIONS],
+        "truth": truth,
+        "honesty": honesty,
+        "parts": _figure(lambda ax: plots.uncertainty(*parts, unit=unit, ax=ax)),
+        "epistemic_share": columns["epistemic"].sum().item() / total if total else 0,
+        "unit": table.unit if table else "row",
+        "shown": shown,
+        "doubtful": [
+            _row(subject, place, shown, names)
+            for place in subject.found.least_certain(_DOUBTFUL_ROWS)
+        ],
+        "effects": [(effect.name, _effect_figure(effect)) for effect in effects],
+        "trace": trace,
+        "method": brief(posterior.method),
+        "used": {
+            word: [f.name for f in model._encoding.features if isinstance(f, kind)]
+            for kind, word in _KINDS.items()
+        }
+        if model
+        else {},
+        "set_aside": model._encoding.set_aside if model else (),
+        "notices": [text for text in subject.notices if not text.startswith("Set aside")],
+    }
+
+
+def _row(subject: Subject, place: int, shown: list[str], names: list[str] | None) -> dict[str, Any]:
+    at = {name: values[place] for name, values in subject.found.columns.items()}
+    row, table = int(at["row"]), subject.table
+    if "probs" in at:
+        truth, (chances, labels) = int(at["truth"]), at["probs"].topk(2)
+        guesses = [
+            f"{names[i] if names else i} ({p:.0%})"
+            for p, i in zip(chances.tolist(), labels.tolist(), strict=True)
+        ]
+        answer = [names[truth] if names else truth, *guesses]
+    else:
+        true, mean, lower, upper = (
+            _number(at[n].item(), (at["upper"] - at["lower"]).item())
+            for n in ("truth", "mean", "lower", "upper")
+        )
+        answer = [true, mean, f"{lower} to {upper}"]
+    cells = (
+        [str(table.rows(slice(row, row + 1)).column(name)[0])[:60] for name in shown]
+        if table
+        else []
+    )
+    return {"line": table.lines[row] if table else row, "answer": answer, "cells": cells}
+
+
+def _trace(subject: Subject, predict: Callable[[Tensor], Predictive]) -> Tensor | None:
+    """The mean prediction under each draw of each chain."""
+    inner = getattr(subject.posterior, "_inner", subject.posterior)
+    if subject.inputs is None or not any(check.name == "r_hat" for check in inner.checks):
+        return None
+    outputs = predict(subject.inputs[:64])
+    law = outputs._of_draws()._law(outputs.outputs)
+    values = getattr(law, "probs", None) if outputs.is_classes else law.mean
+    assert isinstance(values, Tensor)
+    series = values.reshape(len(values), len(outputs), -1)[..., -1].mean(1)
+    return series.view(getattr(inner, "chains", 1), -1)
+
+
+def _columns_of(posterior: Posterior, data: Any) -> Tensor | None:
+    """The inputs, if they are one table of numbers."""
+    if hasattr(posterior, "_in_order") and isinstance(data, tuple | list) and len(data) == 2:
+        data = posterior._in_order(data[0]), data[1]
+    inputs = Data(data, posterior._placement).first(uncut=True).inputs
+    if len(inputs.args) != 1 or inputs.kwargs or not isinstance(first := inputs.args[0], Tensor):
+        return None
+    return first if inputs.rows and first.ndim == 2 and first.is_floating_point() else None
+
+
+def _effect_figure(effect: findings.Effect) -> str:
+    name, of, (mean, lower, upper) = _short(effect.name), _short(effect.of), effect.band
+    return _figure(
+        lambda ax: plots.effect(effect.values, mean, lower, upper, name=name, of=of, ax=ax), 2.9
+    )
+
+
+def _figure(draw: Callable[[Any], Any], height: float = 3.6) -> str:
+    """As an image, in which no text of the user's can become markup."""
+    from matplotlib import rc_context, style
+    from matplotlib.figure import Figure
+
+    # The browser draws the text, so it has the reader's fonts for any script.
+    settings: Any = {"svg.fonttype": "none", "svg.hashsalt": "dubito", "font.family": "sans-serif"}
+    with style.context("default"), rc_context(settings), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")
+        figure = Figure(figsize=(4.6, height), layout="constrained")
+        draw(ax := figure.subplots())
+        ax.spines[["top", "right"]].set_visible(False)
+        figure.savefig(content := io.BytesIO(), format="svg", metadata={"Date": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(content.getvalue()).decode()
+
+
+def _short(text: str) -> str:
+    return text if len(text) <= 36 else text[:35] + "…"
+
+
+def _number(value: float, spread: float | None = None) -> str:
+    """With three digits of the spread, or of itself."""
+    size = abs(spread or value)
+    if not (math.isfinite(value) and 1e-5 < size < 1e15):
+        return f"{value:.4g}"
+    return f"{value:,.{max(0, 2 - math.floor(math.log10(size)))}f}"
