@@ -15,13 +15,16 @@ from torch import nn
 import dubito as db
 
 HARTMANN_RATES = torch.tensor(
-    [[10, 3, 17, 3.5, 1.7, 8], [0.05, 10, 17, 0.1, 8, 14], [3, 3.5, 1.7, 10, 17, 8], [17, 8, 0.05, 10, 0.1, 14]]
+    [[10, 3, 17, 3.5, 1.7, 8], [0.05, 10, 17, 0.1, 8, 14],
+     [3, 3.5, 1.7, 10, 17, 8], [17, 8, 0.05, 10, 0.1, 14]]
 )  # fmt: skip
 HARTMANN_CENTRES = 1e-4 * torch.tensor(
     [[1312, 1696, 5569, 124, 8283, 5886], [2329, 4135, 8307, 3736, 1004, 9991],
      [2348, 1451, 3522, 2883, 3047, 6650], [4047, 8828, 8732, 5743, 1091, 381]]
 )  # fmt: skip
-SAMPLER = db.MCLMC(chains=4, draws=40, thin=20, warmup=600, epochs=300, learning_rate=0.02, energy_variance=0.1)
+SAMPLER = db.MCLMC(
+    chains=4, draws=40, thin=20, warmup=600, epochs=300, learning_rate=0.02, energy_variance=0.1
+)
 
 
 def branin(unit):
@@ -65,7 +68,9 @@ def optimising(function, size, side, seed, trials):
             kernel = db.exact.RBF(per_column=True)
             posterior = db.exact.gaussian_process(inputs, y, kernel=kernel, noise_sd=0.02)
         else:
-            model = nn.Sequential(nn.Linear(size, 16), nn.Tanh(), nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 1))
+            model = nn.Sequential(
+                nn.Linear(size, 16), nn.Tanh(), nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 1)
+            )
             noise, prior = db.likelihoods.Gaussian(noise_sd=0.02), db.priors.Normal(precision=4)
             posterior = db.fit(model, (inputs, y), likelihood=noise, method=SAMPLER, prior=prior)
         rule = "thompson" if side == "network, Thompson" else "improvement"
@@ -91,7 +96,9 @@ def main():
     print("\n| | Branin, 40 trials | Hartmann-6, 60 trials |\n|---|---|---|")
     for side in ("random", "GP", "network, expected improvement", "network, Thompson"):
         problems = (branin, 2, 40), (hartmann, 6, 60)
-        runs = [[optimising(f, size, side, s, trials) for s in seeds] for f, size, trials in problems]
+        runs = [
+            [optimising(f, size, side, s, trials) for s in seeds] for f, size, trials in problems
+        ]
         print(f"| {side} |", *map(cell, runs), flush=True)
 
 

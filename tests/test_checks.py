@@ -24,7 +24,7 @@ def fit_wave(method, model=None, **options):
 def test_a_healthy_network_passes_although_its_chains_sit_in_different_modes(activation, seed):
     torch.manual_seed(seed)
     posterior = fit_wave(db.MCLMC(), mlp(3, 16, 16, 2, activation=activation), validation=wave(300))
-    names = ["rejected", "r_hat", "ess", "agreement", "fit", "coverage"]
+    names = ["rejected", "r_hat", "ess", "agreement", "fit", "skill", "point_estimate", "coverage"]
     assert verdicts(posterior) == dict.fromkeys(names, "ok")
 
 

@@ -105,8 +105,8 @@ def to_try(
     """The candidates to try next, to find the highest or the lowest target.
 
     Args:
-        best: The value to beat. None means a table's best training value, and otherwise the best
-            prediction among the candidates.
+        best: The value to beat. None means the best prediction among the candidates, or a
+            table's best training value if they are predicted to beat that.
         rule: "improvement" takes the greatest expected improvement, each over those chosen before
             it too. "thompson" takes the best candidate under one draw each.
         label: For classes: the one whose probability is the target, by its place in `probs`.
@@ -125,8 +125,8 @@ def to_try(
             draw[chosen] = -math.inf
             chosen.append(int(draw.argmax()))
         return Suggestions(torch.tensor(chosen), sign * values[draws, chosen])
-    known = posterior._range if best is None else [real_number("best", best)] * 2
-    bar = values.mean(0).max().item() if known is None else sign * known[sign > 0]
+    best = _to_beat(posterior, sign * values.mean(0), goal) if best is None else best
+    bar = sign * real_number("best", best)
     own = (values - bar).clamp_min(0).mean(0)
     if not p.is_classes:  # Which is exact for an exact model.
         own = expected_improvement(posterior.predict(candidates), sign * bar, goal=goal).flatten()
@@ -191,6 +191,14 @@ def deferral(posterior: Posterior, data: Any) -> Deferral:
     if "correct" in values:
         return Deferral._of(values["uncertainty"], 1 - values["correct"], "share of wrong labels")
     return Deferral._of(values["uncertainty"], values["squared_error"], "mean squared error")
+
+
+def _to_beat(posterior: Posterior, predictions: Tensor, goal: Goal) -> float:
+    """The best training value owes much to its noise, and often no prediction can beat it."""
+    low, high = posterior._range or (-math.inf, math.inf)
+    if goal == "max":
+        return min(high, predictions.max().item())
+    return max(low, predictions.min().item())
 
 
 def _uncertain(posterior: Posterior, candidates: Any, name: str) -> Predictive:

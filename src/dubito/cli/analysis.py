@@ -128,13 +128,14 @@ def suggest(
         goal: Learn takes the rows whose targets would teach most; max and min seek the best target.
         count: How many rows.
         rule: For max and min: by expected improvement, or the best under a random draw each.
-        best: The value to beat. By default, the best in the training table.
+        best: The value to beat. By default, the best prediction among the candidates.
         label: For max and min of a class: the one whose chance counts.
         out: As for dubito predict.
         seed: Of the draws for thompson.
     """
     import numpy as np
     import polars as pl
+    import torch
 
     from dubito import decisions
     from dubito.cli import printing
@@ -153,9 +154,10 @@ def suggest(
     table = encoding.matched(read_table(candidates, encoding.names, flags.reading()))
     posterior = dataclasses.replace(posterior, _encoding=encoding.adapted(table))
     printing.notes(table.notices)
-    if best is None and place is not None:  # One bar for all the heats below.
-        chances = [p.probs[:, place] for p, _ in posterior._pieces(*posterior._encoded(table))]
-        best = float({"max": np.max, "min": np.min}[goal](np.concatenate(chances)))
+    if best is None and goal != "learn":  # One bar for all the heats below.
+        pieces = posterior._pieces(*posterior._encoded(table))
+        means = torch.cat([p.mean if place is None else p.probs[:, place] for p, _ in pieces])
+        best = decisions._to_beat(posterior, means, goal)
 
     def winners(rows: Any) -> Any:
         if goal == "learn":
@@ -173,12 +175,12 @@ def suggest(
     added = {"rank": pl.int_range(1, len(chosen) + 1, eager=True), name: answers.rounded(scores)}
     added |= answers.added_columns(posterior.predict(chosen), posterior.classes, 0.95)
     added["unfamiliar"] = pl.Series(posterior.unfamiliar(chosen).numpy())
-    pieces = [answers.beside(chosen, pl.DataFrame(added))]
+    output = [answers.beside(chosen, pl.DataFrame(added))]
     if out is None:
-        writing.write(pieces, sys.stdout.buffer, None)
+        writing.write(output, sys.stdout.buffer, None)
     else:
         with replacing(out) as file:
-            writing.write(pieces, file, out)
+            writing.write(output, file, out)
     printing.doubts(posterior.checks)
 
 

@@ -87,7 +87,8 @@ def _by_row(p: Predictive, score: str) -> Tensor:
 
 
 def _auroc(inside: Tensor, outside: Tensor) -> float:
-    """>>> round(6 * _auroc(torch.tensor([0.1, 0.4, 0.4]), torch.tensor([0.4, 0.8])), 6)
+    """
+    >>> round(6 * _auroc(torch.tensor([0.1, 0.4, 0.4]), torch.tensor([0.4, 0.8])), 6)
     5.0
     """
     ordered = inside.sort().values
