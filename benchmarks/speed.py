@@ -21,6 +21,7 @@ from torch import nn
 from uci_data import split, table_path
 
 import dubito as db
+from dubito.base.run import Stage
 from dubito.inference.compiled import CompiledChains
 from dubito.inference.flat_prior import FlatPrior
 from dubito.inference.problem import Problem
@@ -56,9 +57,7 @@ def sampling(kind, density, starts):
     """The loop that `fit` runs, keeping every hundredth step."""
     ones = torch.ones(CHAINS, dtype=torch.float64)
     chains = kind(density, starts, Pace.start(STEP_SIZE * ones, LENGTH * ones), 1e3, range(CHAINS))
-    _, errors = adaptation.draw(
-        chains, STEPS // 100, 100, energy_variance=None, show=lambda _: None
-    )
+    _, errors = adaptation.draw(chains, STEPS // 100, 100, energy_variance=None, show=Stage())
     assert errors.isfinite().all()
 
 

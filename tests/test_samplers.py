@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from dubito.base.run import Stage
 from dubito.samplers import adaptation, mclmc
 from dubito.samplers.kernel import chain_noise
 
@@ -79,13 +80,13 @@ def chains_on(density, size, count, step_size, length):
 def test_the_known_bias_of_long_steps():
     chains = chains_on(gaussian(1.0), 100, 32, step_size=10, length=10)
     chains.advance(50)
-    positions, _ = adaptation.draw(chains, 1000, 1, energy_variance=None, show=lambda _: None)
+    positions, _ = adaptation.draw(chains, 1000, 1, energy_variance=None, show=Stage())
     assert positions.square().mean().item() == pytest.approx(0.9875, abs=0.002)
 
 
 def test_warm_up_copes_with_scales_a_thousand_apart():
     sd = torch.logspace(-2, 1, 20, dtype=torch.float64)
-    density, quiet = gaussian(sd**-2), lambda _: None
+    density, quiet = gaussian(sd**-2), Stage()
     chains = chains_on(density, 20, 8, step_size=1e-3, length=1)
     floor = torch.full_like(sd, 1e-4)
     adaptation.warm_up(

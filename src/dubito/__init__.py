@@ -5,11 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from dubito import decisions, exact, geometry, likelihoods, optim, plots, priors, studies
+    from dubito.base.shards import Shard
     from dubito.calibration import calibrate
     from dubito.checks import Check
     from dubito.comparison import compare
     from dubito.errors import FitError, InputError, TrustWarning
     from dubito.evaluation import evaluate
+    from dubito.exporting import export
     from dubito.fitting import fit
     from dubito.inference.posterior import Posterior
     from dubito.loading import load
@@ -51,6 +53,7 @@ __all__ = [
     "MCDropout",
     "Posterior",
     "Predictive",
+    "Shard",
     "Subspace",
     "TrustWarning",
     "calibrate",
@@ -58,6 +61,7 @@ __all__ = [
     "decisions",
     "evaluate",
     "exact",
+    "export",
     "fit",
     "geometry",
     "likelihoods",
@@ -84,6 +88,8 @@ _HOMES = {
     "calibrate": "calibration",
     "compare": "comparison",
     "report": "reporting",
+    "export": "exporting",
+    "Shard": "base.shards",
     "fit": "fitting",
     "load": "loading",
 }

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from dubito.base.shards import Shard
 from dubito.checks import Check, judge, warn_of
 from dubito.errors import InputError
 from dubito.inference.posterior import Posterior, as_posterior
@@ -30,6 +31,8 @@ def calibrate(
     """
     if method not in ("conformal", "temperature"):
         raise InputError(f'method is {method!r}. Choose "conformal" or "temperature".')
+    if isinstance(data, Shard):
+        raise InputError("calibrate cannot work on a Shard. Give every process all the rows.")
     earlier = as_posterior(posterior, "calibrate")._adjustments
     kept = tuple(one for one in earlier if isinstance(one, Temperature))
     if method == "temperature" and len(kept) < len(earlier):

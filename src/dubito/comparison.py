@@ -1,7 +1,7 @@
 """`compare`: several methods on one model, scored on the same rows."""
 
+import functools
 import time
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,13 +9,15 @@ from typing import Any
 from torch import nn
 
 from dubito.base.data import Data
+from dubito.base.run import Run
 from dubito.base.settings import brief
-from dubito.errors import FitError, InputError, TrustWarning, summarise
+from dubito.errors import InputError
 from dubito.fitting import fitted
 from dubito.inference import examination, fit_checks, landscape, unseen_checks
 from dubito.inference.flat_prior import PriorChoice
 from dubito.inference.posterior import NetworkPosterior
-from dubito.inference.ranking import Comparison, Trial
+from dubito.inference.problem import Problem
+from dubito.inference.ranking import FAILURES, Comparison, Trial, described
 from dubito.inference.stacking import Stacked
 from dubito.likelihoods import Likelihood
 from dubito.methods import MAP, SGMCMC, SWAG, Laplace, Subspace
@@ -58,8 +60,6 @@ def compare(
     """
     named = _named(_DEFAULTS if methods is None else methods)
     options = {"prior": prior, "validation": validation, "batch_size": batch_size, "output": output}
-    trials: dict[str, Trial] = {}
-    failures: dict[str, str] = {}
     with landscape.posed(model, data, likelihood, seed, progress, n_jobs, **options) as (
         problem,
         run,
@@ -71,20 +71,13 @@ def compare(
             c.verdict != "ok" for c in fit_checks.looks_trained(problem)
         ):
             problem = replace(problem, starts=trained_start(problem, 0, run))
-        for name, method in named.items():
-            started = time.perf_counter()
-            try:
-                with warnings.catch_warnings():
-                    warnings.simplefilter("ignore", TrustWarning)
-                    posterior = fitted(problem, method, replace(run, label=f"{name}: "))
-                    seconds, values = time.perf_counter() - started, posterior._pointwise(unseen)
-            except (RuntimeError, ValueError, MemoryError) as error:
-                ours = isinstance(error, InputError | FitError)
-                failures[name] = str(error) if ours else summarise(error)
-                continue
-            found = unseen_checks.of(values, None, method._remedy)
-            others = [c for c in posterior.checks if c.name not in {check.name for check in found}]
-            trials[name] = Trial(replace(posterior, checks=(*others, *found)), values, seconds)
+        tasks = [
+            (functools.partial(_trial, problem, method, unseen), replace(run, label=f"{name}: "))
+            for name, method in named.items()
+        ]
+        outcomes = dict(zip(named, run.each(tasks, problem.network.placement.device), strict=True))
+    trials = {name: one for name, one in outcomes.items() if isinstance(one, Trial)}
+    failures = {name: one for name, one in outcomes.items() if isinstance(one, str)}
     comparison = Comparison.of(trials, failures, list(trials))
     members = {
         n: t.posterior for n, t in trials.items() if isinstance(t.posterior, NetworkPosterior)
@@ -92,6 +85,18 @@ def compare(
     if not comparison.weights:
         return comparison
     return replace(comparison, stacked=Stacked.of(members, list(comparison.weights.values())))
+
+
+def _trial(problem: Problem, method: Method, test: Data, run: Run) -> Trial | str:
+    started = time.perf_counter()
+    try:
+        posterior = fitted(problem, method, run)
+        seconds, values = time.perf_counter() - started, posterior._pointwise(test)
+    except FAILURES as error:
+        return described(error)
+    found = unseen_checks.of(values, None, method._remedy)
+    others = [one for one in posterior.checks if one.name not in {check.name for check in found}]
+    return Trial(replace(posterior, checks=(*others, *found)), values, seconds)
 
 
 def _named(methods: Any) -> dict[str, Method]:

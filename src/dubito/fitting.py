@@ -1,5 +1,6 @@
 """`fit`: from a model and data to a posterior."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -7,9 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from dubito.base.run import Run, seeded
+from dubito.base.randomness import seeded
+from dubito.base.run import Run
 from dubito.checks import warn_of, worst_of_each
-from dubito.inference import fit_checks, unseen_checks
+from dubito.inference import fit_checks, identity, unseen_checks
 from dubito.inference.flat_prior import PriorChoice
 from dubito.inference.posterior import Posterior
 from dubito.inference.problem import Problem
@@ -34,12 +36,14 @@ def fit(
     seed: int = 0,
     progress: bool | None = None,
     n_jobs: int | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
 ) -> Posterior:
     """Infer the model's weights. The model and the global random state stay as they are.
 
     Args:
         model: Any module, or a list of trained ones as the starts of chains or members.
         data: An `(X, y)` pair, a `Dataset`, or a re-iterable of batches such as a `DataLoader`.
+            Under torchrun, `db.Shard` of any of these.
         likelihood: "gaussian", "heteroscedastic", "student_t", "poisson", "bernoulli",
             "categorical", or an object from `db.likelihoods`.
         method: How to infer, with its settings. The default is for a model that is trained.
@@ -49,7 +53,9 @@ def fit(
         output: Picks the tensor from what the model returns: an index, a name or a function.
         seed: On one machine and engine, a seed gives one posterior for any `n_jobs`.
         progress: Show bars on standard error. None shows them in a terminal or a notebook.
-        n_jobs: Threads for the fused kernel; -1 for all cores, None for as many as torch uses.
+        n_jobs: Processes for members and chains, or threads for the fused kernel; -1 for all cores.
+            None works in this process, with as many threads as torch uses.
+        checkpoint: A folder. The same call, made again after an interruption, goes on from there.
 
     Raises:
         InputError: Before the long work, if something cannot be used.
@@ -75,6 +81,13 @@ def fit(
             batch_size=batch_size,
             output=output,
         )
+        if problem.data.team.is_shared:
+            run = replace(run, workers=None, is_cluster=False)
+        if checkpoint is not None:
+            problem.require_unsharded("a checkpoint")
+            run = identity.checkpointed(
+                run, checkpoint, identity.of(problem, method), problem.network.placement.device
+            )
         posterior = fitted(problem, method, run)
     warn_of(posterior.checks)
     return posterior

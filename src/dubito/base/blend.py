@@ -102,6 +102,7 @@ class Blend(Distribution):
         variances = self.scale.square()
         if self.bend is None:
             return self.loc, variances
-        means = self.bend.centre + self.bend.knee * self.loc.sinh() * (variances / 2).exp()
-        spread = variances.expm1() * ((2 * self.loc).cosh() * variances.exp() + 1) / 2
+        up, down = self.loc.exp(), (-self.loc).exp()  # ONNX has no sinh in float64.
+        means = self.bend.centre + self.bend.knee * (up - down) / 2 * (variances / 2).exp()
+        spread = variances.expm1() * ((up.square() + down.square()) * variances.exp() + 2) / 4
         return means, self.bend.knee**2 * spread

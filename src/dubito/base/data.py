@@ -11,11 +11,13 @@ from torch.utils.data import (
     IterableDataset,
     RandomSampler,
     SequentialSampler,
+    Subset,
     TensorDataset,
 )
 
 from dubito.base.batches import Batch, Inputs, Placement, is_array, is_nested_numbers, join
 from dubito.base.settings import whole_number
+from dubito.base.shards import Shard, Team, own_rows
 from dubito.errors import InputError
 
 DEFAULT_BATCH_SIZE = 128
@@ -34,6 +36,13 @@ class Data:
         if batch_size is not None:
             batch_size = whole_number("batch_size", batch_size, at_least=1)
         self.name, self.batch_size, self._placement = name, batch_size, placement
+        self.team = Team.of(source)
+        if isinstance(source, Shard):
+            source = source.data
+            if isinstance(source, DataLoader) and (rows := own_rows(source)) is not None:
+                settings = {name: getattr(source, name) for name in _LOADER_SETTINGS}
+                settings["dataset"] = Subset(source.dataset, rows)
+                source = DataLoader(**settings)
         if type(source) is TensorDataset and len(source.tensors) == 2:
             source = source.tensors
         self._source, self._size = source, batch_size or DEFAULT_BATCH_SIZE
@@ -129,6 +138,7 @@ class Data:
         """Other rows, in batches of this size or of ours."""
         data = Data([], self._placement, self.batch_size, self.name)
         data._parts, data._size = list(parts), size or self._size
+        data.team = self.team
         return data
 
 

@@ -24,7 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         suppress_keyboard_interrupt=False,
     )
     basic = commands.fit, commands.predict, commands.evaluate
-    for command in (*basic, analysis.compare, analysis.report, analysis.suggest):
+    for command in (*basic, analysis.compare, analysis.report, analysis.suggest, commands.export):
         app.command(command, sort_key=len(list(app)))
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A heading that the terminal's encoding lacks must not end the run.

@@ -12,7 +12,18 @@ from cyclopts import Parameter
 from dubito.base.files import replacing
 from dubito.base.settings import whole_number
 from dubito.cli import files
-from dubito.cli.options import NO_FLAGS, Columns, Data, Effort, Flags, MethodName, Switch, Task
+from dubito.cli.options import (
+    HERE,
+    NO_FLAGS,
+    Columns,
+    Data,
+    Effort,
+    Flags,
+    MethodName,
+    Switch,
+    Task,
+    Workers,
+)
 from dubito.errors import InputError
 
 #: Candidates that are weighed against each other at once.
@@ -32,6 +43,7 @@ def compare(
     effort: Effort = "normal",
     seed: int = 0,
     json: Switch = False,
+    workers: Workers = HERE,
     flags: Flags = NO_FLAGS,
 ) -> None:
     """Fit several methods on the same folds, and rank them by their NLL on unseen rows.
@@ -48,14 +60,12 @@ def compare(
         seed: The same seed gives the same result.
         json: Print the result as one JSON object.
     """
-    from dubito.base.run import Run
     from dubito.cli import printing
     from dubito.tables import comparing
     from dubito.tables.encoding import Encoding
     from dubito.tables.reading import read_table
     from dubito.tables.recipe import EXACT
 
-    run = Run.start(whole_number("--seed", seed, at_least=0), None, None)
     if out is not None:
         files.require_room_for_a_model(out, data)
     table = read_table(data, [target], flags.reading())
@@ -69,9 +79,10 @@ def compare(
     else:
         printing.what_was_read(table, labelled, encoding, notices)
     methods = method or comparing.default_methods(encoding)
-    found = comparing.compare_table(
-        labelled, lambda name: learned(name in EXACT)[0], methods, effort, run
-    )
+    with workers.run(seed) as run:
+        found = comparing.compare_table(
+            labelled, lambda name: learned(name in EXACT)[0], methods, effort, run
+        )
     if json:
         entries = [
             {"method": e.name, **e.scores, "behind": e.behind, "error": e.error, "tied": e.is_tied}

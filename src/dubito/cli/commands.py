@@ -9,9 +9,20 @@ from pathlib import Path
 from typing import Any
 
 from dubito.base.files import replacing
-from dubito.base.settings import real_number, whole_number
+from dubito.base.settings import real_number
 from dubito.cli import files
-from dubito.cli.options import NO_FLAGS, Columns, Data, Effort, Flags, MethodName, Switch, Task
+from dubito.cli.options import (
+    HERE,
+    NO_FLAGS,
+    Columns,
+    Data,
+    Effort,
+    Flags,
+    MethodName,
+    Switch,
+    Task,
+    Workers,
+)
 from dubito.errors import InputError
 
 
@@ -29,6 +40,8 @@ def fit(
     seed: int = 0,
     report: Path | None = None,
     device: str = "cpu",
+    checkpoint: Path | None = None,
+    workers: Workers = HERE,
     flags: Flags = NO_FLAGS,
 ) -> None:
     """Fit a model to a table, score it on rows that it has not seen, and save it.
@@ -45,17 +58,16 @@ def fit(
         seed: The same seed gives the same model.
         report: An HTML page to write, on whether to trust the model.
         device: Such as cuda. The default network is so small that the CPU is usually faster.
+        checkpoint: A folder, from which the same command goes on after an interruption.
     """
     started = time.perf_counter()
     from dubito.base.memory import as_device
-    from dubito.base.run import Run
     from dubito.cli import printing
     from dubito.tables.encoding import Encoding
     from dubito.tables.fitting import Rows, fit_rows
     from dubito.tables.reading import read_table
     from dubito.tables.recipe import EXACT, Recipe
 
-    run = Run.start(whole_number("--seed", seed, at_least=0), None, None)
     place = as_device(device)
     if out is None:
         folder = data.parent if data.is_file() and os.access(data.parent, os.W_OK) else Path()
@@ -66,15 +78,16 @@ def fit(
         files.require_room_for_a_page(report, data)
         if report.resolve() == out.resolve():
             raise InputError("--report and --out name the same file.")
-    table = read_table(data, [target], flags.reading())
-    encoding, notices = Encoding.learn(table, target, task, drop, keep, plain=method in EXACT)
-    labelled = encoding.labelled(table)
-    printing.what_was_read(table, labelled, encoding, notices)
-    recipe = Recipe.choose(len(labelled), encoding, method, effort)
-    printing.what_will_run(recipe, encoding)
-    rows = Rows.of(labelled, encoding, recipe, run, place)
-    del table, labelled  # Their text takes far more room than the numbers.
-    fitted = fit_rows(rows, run)
+    with workers.run(seed) as run:
+        table = read_table(data, [target], flags.reading())
+        encoding, notices = Encoding.learn(table, target, task, drop, keep, plain=method in EXACT)
+        labelled = encoding.labelled(table)
+        printing.what_was_read(table, labelled, encoding, notices)
+        recipe = Recipe.choose(len(labelled), encoding, method, effort)
+        printing.what_will_run(recipe, encoding)
+        rows = Rows.of(labelled, encoding, recipe, run, place)
+        del table, labelled  # Their text takes far more room than the numbers.
+        fitted = fit_rows(rows, run if checkpoint is None else rows.checkpointed(run, checkpoint))
     posterior, scores, scored = fitted.posterior, fitted.scores, fitted.scored
     posterior.save(out)
     print(f"engine: {posterior.engine}")
@@ -153,6 +166,41 @@ def predict(
             f"{unfamiliar:,} of {rows:,} rows are unlike the training data, "
             'and are marked in the column "unfamiliar".'
         )
+
+
+def export(
+    model: Path,
+    /,
+    *,
+    out: Path,
+    draws: int | None = None,
+    data: Data | None = None,
+    flags: Flags = NO_FLAGS,
+) -> None:
+    """Write a model as one ONNX file, which gives predictions and their uncertainty without Python.
+
+    Args:
+        model: A file written by dubito fit.
+        out: The .onnx file to write.
+        draws: Keep only so many, for a smaller and faster file.
+        data: A table of unseen rows with the target, on which the cost of that is measured.
+    """
+    from dubito import exporting
+    from dubito.tables.reading import read_table
+    from dubito.tables.table import listed
+
+    files.require_safe_output(out, model, *[data] if data else [])
+    if out.suffix.lower() != ".onnx":
+        raise InputError(f"{out} does not end in .onnx.")
+    if (draws is None) != (data is None):
+        raise InputError("--draws and --data go together: the rows show what the thinning costs.")
+    posterior = files.table_model(model)
+    table = data and read_table(data, posterior._encoding.names, flags.reading())
+    found = exporting.export(posterior, out, draws=draws, data=table)
+    print(f"inputs:  {listed(found.inputs, 20)}\noutputs: {listed(found.outputs)}")
+    if found.thinning_cost is not None:
+        print(f"Keeping {found.draws} draws changes the nll by {found.thinning_cost:+.4f}.")
+    print(f"Wrote {out}, whose {found.draws} draws match predict to {found.error:.0e}.")
 
 
 def evaluate(model: Path, data: Data, /, *, json: Switch = False, flags: Flags = NO_FLAGS) -> None:

@@ -1,16 +1,19 @@
 """Arguments that several commands share."""
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import Parameter
 
 from dubito.base.settings import whole_number
-from dubito.errors import InputError
+from dubito.errors import InputError, summarise
 
 if TYPE_CHECKING:
+    from dubito.base.run import Run
     from dubito.tables.table import Reading
 
 MethodName = Literal[
@@ -55,4 +58,42 @@ class Flags:
         return Reading(**dataclasses.asdict(dataclasses.replace(self, separator=separator)))
 
 
-NO_FLAGS = Flags()
+@Parameter(name="*", group="Workers")
+@dataclass(frozen=True, kw_only=True)
+class Workers:
+    """Args:
+    jobs: Cores to use; -1 for all.
+    scheduler: The address of a Dask scheduler, whose workers then run the chains and folds.
+    """
+
+    jobs: int | None = None
+    scheduler: str | None = None
+
+    @contextlib.contextmanager
+    def run(self, seed: int) -> Iterator["Run"]:
+        from dubito.base.run import Run
+
+        if self.jobs not in (None, -1):
+            whole_number("--jobs (or -1 for all cores)", self.jobs, at_least=1)
+        whole_number("--seed", seed, at_least=0)
+        with contextlib.ExitStack() as stack:
+            if self.scheduler is not None:
+                import joblib
+
+                stack.enter_context(_client(self.scheduler))
+                stack.enter_context(joblib.parallel_config(backend="dask"))
+            yield Run.start(seed, self.jobs, None)
+
+
+def _client(address: str) -> Any:
+    try:
+        from distributed import Client
+    except ImportError:
+        raise InputError("--scheduler needs Dask: pip install 'dubito[dask]'.") from None
+    try:
+        return Client(address, timeout=10)
+    except (OSError, ValueError) as error:
+        raise InputError(f"no Dask scheduler answers at {address} ({summarise(error)}).") from None
+
+
+NO_FLAGS, HERE = Flags(), Workers()

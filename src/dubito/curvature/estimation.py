@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dubito.base.batches import Batch, Inputs
+from dubito.base.shards import Team
 from dubito.curvature import whitening
 from dubito.curvature.blocks import Block, diagonalised
 from dubito.curvature.slopes import (
@@ -106,6 +107,10 @@ class Estimator:
             return torch.cat(self._outputs)
         with torch.no_grad():
             return self._point.network.call(self._point.weights, self._point.buffers, batch.inputs)
+
+    def share(self, team: Team) -> None:
+        """Add the sums of the other processes."""
+        self._sums = {key: team.summed(own) for key, own in self._sums.items()}
 
     def blocks(self) -> list[Block]:
         dtype, shapes = self._point.weights.dtype, self._point.network.layout.shapes

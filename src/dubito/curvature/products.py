@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dubito.base.batches import Batch
-from dubito.base.run import seeded
+from dubito.base.randomness import seeded
 from dubito.curvature import whitening
 from dubito.curvature.slopes import PlainWeightNorm, plain_kernels
 from dubito.errors import FitError

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dubito.base.memory import require_memory
+from dubito.base.run import Stage
 from dubito.base.settings import real_number, whole_number
 from dubito.checks import warn_of
 from dubito.errors import InputError
@@ -98,7 +99,7 @@ def logistic_regression(
         return value + constant, frame.slope(gradient)
 
     sampler = Tempering(_standard, target, shared_noise(seed + 1, table.device), moves=4)
-    found = sampler.run(normal_noise((draws, len(mode)), seed, mode), lambda _: None)
+    found = sampler.run(normal_noise((draws, len(mode)), seed, mode), Stage())
     checks = collapsed("prior_precision", determined) if prior_precision is None else []
     warn_of(checks := [*checks, diagnostics.of_particles(found)])
     shape = (-1, model.width) if model.width > 1 else (-1,)

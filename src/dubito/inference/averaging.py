@@ -3,20 +3,23 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from dubito.base.batches import Batch, Inputs
-from dubito.base.run import Run, seeded
+from dubito.base.randomness import seeded
+from dubito.base.run import Run
 from dubito.errors import FitError
 from dubito.inference import fit_checks
 from dubito.inference.beliefs import Belief, Empirical, Outputs
 from dubito.inference.draws import Draws
+from dubito.inference.epochs import Endless
 from dubito.inference.problem import Problem
-from dubito.inference.target import Target
-from dubito.inference.training import endless, log_likelihood
+from dubito.inference.target import Target, shared_statistics
+from dubito.inference.training import log_likelihood
 from dubito.network import Network
 from dubito.samplers.iterates import LowRank, Moments
 
@@ -30,6 +33,8 @@ _TOLERATED_LOSS = 0.1
 class Descent:
     """SGD with momentum on the mean loss, the prior being its weight decay. The noise is fixed."""
 
+    _carried = ("_position", "_velocity", "_buffers", "_batches")
+
     def __init__(
         self, problem: Problem, momentum: float = MOMENTUM, batches: Iterator[Batch] | None = None
     ) -> None:
@@ -37,7 +42,7 @@ class Descent:
         self._position = self._target.position(problem.starts)
         self._velocity = torch.zeros_like(self._position)
         self._buffers = {name: values.clone() for name, values in problem.starts.buffers.items()}
-        self._momentum, self._batches = momentum, batches or endless(problem)
+        self._momentum, self._batches = momentum, batches or Endless(problem)
 
     def advance(self, steps: int, rate: float, show: Callable[[int], None]) -> Draws:
         size = self._problem.network.layout.size
@@ -69,7 +74,7 @@ def trajectory(
     def collect(rate: float) -> Moments | None:
         descent, moments = Descent(problem), Moments.empty(problem.starts.weights[0], rank)
         with run.stage("Averaging", epochs * steps) as show:
-            for epoch in range(epochs):
+            for epoch in show.loop(epochs, SimpleNamespace(carried=[descent, moments])):
                 current = schedule(epoch, start, initial_rate or rate, rate)
                 weights = descent.advance(steps, current, show).weights[0]
                 if not weights.square().sum().isfinite():
@@ -163,15 +168,18 @@ def with_own_statistics(problem: Problem, draws: Draws, run: Run) -> Draws:
 
 
 def _recount(network: Network, norms: list[nn.BatchNorm1d], problem: Problem) -> None:
-    momenta, seen = [norm.momentum for norm in norms], 0
+    momenta, seen, team = [norm.momentum for norm in norms], 0, problem.data.team
     try:
-        for batch in problem.data.batches(shuffle=True):
-            if batch.rows > 1 or not batch.divisible:
-                seen += batch.rows
-                for norm in norms:
-                    # A mean weighted by rows, in which the first batch replaces the old values.
-                    norm.training, norm.momentum = True, batch.rows / seen
-                network.run(batch.inputs)
+        with team.apart(network.placement.device):
+            for batch in problem.data.batches(shuffle=True):
+                if batch.rows > 1 or not batch.divisible:
+                    seen += batch.rows
+                    for norm in norms:
+                        # A mean weighted by rows, in which the first batch replaces the old values.
+                        norm.training, norm.momentum = True, batch.rows / seen
+                    network.run(batch.inputs)
+        if team.is_shared:
+            shared_statistics(team, [own for norm in norms for own in norm.buffers()], seen)
     finally:
         for norm, momentum in zip(norms, momenta, strict=True):
             norm.training, norm.momentum = False, momentum

@@ -23,6 +23,8 @@ from dubito.samplers.nuts import NoUTurn
 class Minibatches:
     """An endless stream of whole tiles, in a new order each epoch. The rows must be mixed."""
 
+    _carried = ("_waiting",)
+
     def __init__(self, density: FusedDensity, rows: int) -> None:
         self._density, self._tiles = density, max(1, round(rows / library.TILE))
         self._waiting = torch.zeros(0, dtype=torch.long)
@@ -106,6 +108,8 @@ class CompiledNoUTurn(NoUTurn):
 
 
 class CompiledChains(Chains):
+    _carried = ("position", "pace", "scale", "_velocity", "_steps")
+
     def __init__(
         self,
         density: FusedDensity,

@@ -1,18 +1,20 @@
 """A curve of low loss between two trained models (Garipov et al. 2018)."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 
 import torch
 from torch import Tensor
 
-from dubito.base.run import Run, seeded
+from dubito.base.randomness import seeded
+from dubito.base.run import Run, Stage
 from dubito.errors import FitError, InputError
 from dubito.inference.averaging import batch_norms, with_own_statistics
+from dubito.inference.epochs import Endless
 from dubito.inference.problem import Problem
 from dubito.inference.target import Target
-from dubito.inference.training import default_steps, endless, log_likelihood
+from dubito.inference.training import default_steps, log_likelihood
 from dubito.samplers.adam import Adam, cosine_decay
 
 _RATES = (1e-1, 1e-2, 1e-3, 1e-4)
@@ -70,14 +72,16 @@ def connect(
     return curve
 
 
-def _bent(target: Target, rate: float, steps: int, show: Callable[[int], None]) -> Bezier:
+def _bent(target: Target, rate: float, steps: int, show: Stage) -> Bezier:
     first, second = target.problem.starts.weights
     # Slightly off the line, whose middle can be a saddle.
     nudge = 1e-3 * (second - first).square().mean().sqrt()
     control = first.lerp(second, 0.5) + nudge * torch.randn_like(first)
-    curve, adam, batches = Bezier(first, control, second), Adam(control), endless(target.problem)
+    curve, adam, batches = Bezier(first, control, second), Adam(control), Endless(target.problem)
     buffers = {name: own.clone() for name, own in target.problem.starts[:1].buffers.items()}
-    for decay, t in zip(cosine_decay(steps), torch.rand(steps).tolist(), strict=True):
+    decays, places = cosine_decay(steps), torch.rand(steps).tolist()
+    for step in show.loop(steps, SimpleNamespace(carried=[adam, buffers, batches])):
+        decay, t = decays[step], places[step]
         gradient = target.minibatch_gradient(curve(t)[None], buffers, next(batches))[0]
         adam.step(gradient.mul_(2 * t * (1 - t)), rate * decay)
         show(1)

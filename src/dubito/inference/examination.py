@@ -69,6 +69,29 @@ def scan(data: Data, network: Network, likelihood: Likelihood) -> Scan:
     return Scan(rows, batches, join(kept))
 
 
+def shared(own: Scan, data: Data, network: Network) -> Scan:
+    """Of all the processes' rows, and the same in each."""
+    if not data.team.is_shared:
+        return own
+    place = network.placement
+
+    def moved(batch: Batch, put: Any) -> Batch:
+        inputs = batch.inputs._convert(lambda v: put(v) if isinstance(v, Tensor) else v)
+        return batch._replace(inputs=inputs, targets=batch.targets.to(put(torch.zeros(())).device))
+
+    # Each gives its share of the sample, by the share of the rows that it has.
+    step = max(
+        1,
+        round(
+            sum(b.rows for b in own.sample) * data.team.counted(own.rows) / own.rows / _SAMPLE_ROWS
+        ),
+    )
+    some = [b.take(slice(None, None, step)) if b.divisible else b for b in own.sample]
+    everyone = data.team.gathered(own._replace(sample=[moved(b, torch.Tensor.cpu) for b in some]))
+    sample = [moved(batch, place.put) for scan in everyone for batch in scan.sample]
+    return Scan(sum(s.rows for s in everyone), max(s.batches for s in everyone), join(sample))
+
+
 def _too_many(batches: list[Batch], outputs_per_row: int) -> bool:
     rows = sum(batch.rows for batch in batches)
     inputs = sum(batch.inputs.elements for batch in batches)

@@ -70,15 +70,20 @@ class Expansion:
             precisions,
         )
         first = problem.data.first()
+        if problem.data.team.is_shared:  # All must come to the same blocks.
+            first = problem.sample[0].take(slice(32) if first.divisible else slice(None))
         estimator = Estimator(self._point, request, first)
         totals = torch.zeros(3, dtype=torch.float64)
-        with run.stage("Curvature", problem.rows) as show:
+        team = problem.data.team
+        with run.stage("Curvature", problem.own_rows) as show, team.apart(start.weights.device):
             # An estimated diagonal is a mean over batches, and so wants many.
             bulk = min(1024, 2**22 * first.rows // problem.network.activations(first.inputs))
             small = estimator.noisy_diagonal or bulk <= first.rows
             for batch in problem.data if small else problem.data.in_bulk(bulk):
                 totals += self._fit_of(estimator.add(batch), batch.targets)
                 show(batch.rows)
+        estimator.share(team)
+        totals = team.summed(totals)
         if not estimator.is_finite:
             raise FitError(
                 "the curvature is not finite. Bring inputs and targets to a scale near 1."

@@ -101,17 +101,19 @@ class BlockGaussian(Belief):
     def coherent(self) -> Belief:
         return replace(self, mode="directions") if self.mode == "exact" else self
 
+    def fixed_noise(self, outputs: int) -> Tensor:
+        """`(pairs, outputs)`, with exactly the right covariance where there are enough."""
+        generator, pairs = torch.Generator().manual_seed(self.seed), self.draws // 2
+        noise = torch.randn(pairs, outputs, generator=generator, dtype=torch.float64)
+        return math.sqrt(pairs) * torch.linalg.qr(noise).Q if pairs >= outputs else noise
+
     def _exactly(self, point: Point, inputs: Inputs, offsets: Tensor) -> Tensor:
-        pairs, _, outputs = offsets.shape
+        outputs = offsets.shape[2]
         covariance = linearised.covariance(point, self.blocks, inputs, outputs)
         values, vectors = torch.linalg.eigh(covariance.nan_to_num())
         # The symmetric root, which unlike the eigenvectors does not jump with rounding.
         root = vectors * values.clamp_min(0).sqrt()[:, None] @ vectors.mT
-        generator = torch.Generator().manual_seed(self.seed)
-        noise = torch.randn(pairs, outputs, generator=generator, dtype=torch.float64)
-        if pairs >= outputs:  # So that the draws have exactly the right covariance.
-            noise = math.sqrt(pairs) * torch.linalg.qr(noise).Q
-        offsets.copy_((root @ noise.T.to(root.device)).permute(2, 0, 1))
+        offsets.copy_((root @ self.fixed_noise(outputs).T.to(root.device)).permute(2, 0, 1))
         return covariance.diagonal(dim1=1, dim2=2).to(offsets.dtype)
 
     def _along_directions(self, point: Point, inputs: Inputs, offsets: Tensor) -> Tensor:

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from dubito.base.batches import Batch
-from dubito.base.run import seeded
+from dubito.base.randomness import seeded
+from dubito.inference.epochs import Endless
 from dubito.inference.problem import Problem
 from dubito.inference.target import Target
-from dubito.inference.training import endless
 from dubito.network.engines import Engine
 from dubito.samplers.frames import Frame
 
@@ -42,11 +42,13 @@ class Gradients:
     With a `frame`, positions and gradients are in its coordinates.
     """
 
+    _carried = ("_batches", "_buffers", "rows", "stream")
+
     def __init__(
         self, target: Target, buffers: Mapping[str, Tensor], frame: Frame | None = None
     ) -> None:
         problem, self.frame = target.problem, frame
-        self.target, self._batches = target, endless(problem)
+        self.target, self._batches = target, Endless(problem)
         self._buffers = {name: values.clone() for name, values in buffers.items()}
         self.exact = takes_all_rows(problem)
         self.per_epoch = 1 if self.exact else problem.batches
@@ -66,7 +68,7 @@ class Gradients:
         if self.exact:
             return self._at(position, None)
         batch = next(self._batches)
-        self.rows = batch.rows
+        self.rows = self.target.problem.data.team.counted(batch.rows)
         return self._at(position, batch)
 
     def of_one_batch(self) -> Callable[[Tensor], Tensor]:

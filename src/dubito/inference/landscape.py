@@ -13,7 +13,8 @@ from torch import Tensor
 
 from dubito.base.batches import Batch
 from dubito.base.memory import require_memory
-from dubito.base.run import Run, seeded
+from dubito.base.randomness import seeded
+from dubito.base.run import Run
 from dubito.curvature.lanczos import lanczos
 from dubito.curvature.products import Matrix, Products
 from dubito.errors import InputError
@@ -42,7 +43,9 @@ def posed(
     """Inside, the global random state is ours."""
     run = Run.start(seed, n_jobs, progress)
     with torch.inference_mode(False), seeded(run.seed, placement_of(model).device):
-        yield Problem.pose(model, data, likelihood, **options), run
+        problem = Problem.pose(model, data, likelihood, **options)
+        problem.require_unsharded("this function")
+        yield problem, run
 
 
 def require_one(problem: Problem) -> None:

@@ -32,6 +32,11 @@ class LangevinChains:
             latest advance. Its mean is the temperature for any centre, and a near one is quiet.
     """
 
+    _carried = (
+        *("position", "momentum", "scale", "step_size", "centre", "caution", "configurational"),
+        *("_squares", "_steps", "_noise", "_gradients"),
+    )
+
     def __init__(
         self,
         gradients: Gradients,

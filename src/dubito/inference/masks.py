@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dubito.base.batches import Inputs
-from dubito.base.run import seeded
+from dubito.base.randomness import seeded
 from dubito.errors import InputError
 from dubito.inference.beliefs import Belief, Outputs
 from dubito.inference.draws import Draws
@@ -50,14 +50,8 @@ class Masks(Belief):
             def masker(
                 site: int, values: Tensor, rate: float, shape: tuple[int, ...]
             ) -> Tensor | None:
-                if self.noise == "concrete" and site < len(self.sites):
-                    rate = self.sites[site].rate
-                axis = self.sites[site].row_axis if site < len(self.sites) else None
-                key = site, tuple(1 if at == axis else size for at, size in enumerate(shape))
-                if key not in masks:
-                    masks[key] = self._masks(*key, rate, self.draws, self.seed).to(
-                        values.device, values.dtype
-                    )
+                if (key := (site, self._shared(site, shape))) not in masks:
+                    masks[key] = self.of_site(site, rate, shape).to(values.device, values.dtype)
                 return values * masks[key].index_select(0, draw[None])[0]
 
             with dropout.Intercepting(masker):
@@ -94,6 +88,17 @@ class Masks(Belief):
         ]
         dropout.fold(network.layout, drawn.weights, self.sites, masks)
         return drawn
+
+    def of_site(self, site: int, rate: float, shape: tuple[int, ...]) -> Tensor:
+        """The masks of all draws, for a call of dropout with this rate and shape."""
+        if self.noise == "concrete" and site < len(self.sites):
+            rate = self.sites[site].rate
+        return self._masks(site, self._shared(site, shape), rate, self.draws, self.seed)
+
+    def _shared(self, site: int, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape of one mask for all rows."""
+        axis = self.sites[site].row_axis if site < len(self.sites) else None
+        return tuple(1 if at == axis else size for at, size in enumerate(shape))
 
     def _masks(
         self, site: int, shape: tuple[int, ...], rate: float, count: int, seed: int

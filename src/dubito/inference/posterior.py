@@ -15,8 +15,9 @@ from dubito.base.batches import Batch, Inputs, Placement
 from dubito.base.data import Data, input_batches
 from dubito.base.files import as_path
 from dubito.base.memory import as_device
-from dubito.base.run import seeded
+from dubito.base.randomness import seeded
 from dubito.base.settings import brief, describe, whole_number
+from dubito.base.shards import Team
 from dubito.checks import Check, checks_to_json
 from dubito.errors import InputError
 from dubito.inference import conversion
@@ -171,7 +172,15 @@ class Posterior(ABC):
         """Predictions for a few rows at a time, with their targets."""
 
     def _pointwise(self, data: Any) -> Pointwise:
-        return pointwise(self._on(data))
+        team = data.team if isinstance(data, Data) else Team.of(data)
+        with team.refusing_together():
+            own = pointwise(self._on(data))
+        if not team.is_shared:
+            return own
+        parts, rows = team.gathered(own), 0
+        for part in parts:
+            part["row"], rows = part["row"] + rows, rows + int(part["row"][-1]) + 1
+        return {name: torch.cat([part[name] for part in parts]) for name in own}
 
     def _file(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         (header, tensors), (steps, own) = self._stored(), adjustments.stored(self._adjustments)

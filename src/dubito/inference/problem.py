@@ -9,8 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from dubito.base.batches import Batch
+from dubito.base.checkpoints import digest
 from dubito.base.data import Data
-from dubito.base.run import Run, seeded
+from dubito.base.randomness import seeded
+from dubito.base.run import Run
+from dubito.base.shards import Team
 from dubito.base.spaces import Space
 from dubito.checks import Check
 from dubito.errors import InputError
@@ -62,6 +65,7 @@ class Problem:
     unseen: Sequence[Batch] = ()
     row_weights: Tensor | None = None
     region: Region | None = None
+    shard_rows: int | None = None
 
     @classmethod
     def pose(
@@ -80,22 +84,29 @@ class Problem:
         models: list[Any] = list(model) if isinstance(model, list | tuple) else [model]
         if not models:
             raise InputError("the list of models is empty.")
-        first = Data(data, placement_of(models[0]), batch_size).first(uncut=True)
-        network = Network.examined(models[0], output, first.inputs)
-        states = [network.tensors, *(_state_like(network, other) for other in models[1:])]
-        for state in states:
-            _require_finite_weights(network, state)
-        prior = None if prior is None else completed(prior, network.layout)
-        training = Data(data, network.placement, batch_size)
-        first = training.first()
-        first.inputs.require_finite()
-        outputs = network.checked_outputs(network.weights[None], {}, first.inputs)
-        likelihood, checks = examination.resolved(network, likelihood, first, outputs)
-        rows, batches, sample = examination.scan(training, network, likelihood)
+        team = Team.of(data)
+        with team.refusing_together():
+            first = Data(data, placement_of(models[0]), batch_size).first(uncut=True)
+            network = Network.examined(models[0], output, first.inputs)
+            states = [network.tensors, *(_state_like(network, other) for other in models[1:])]
+            for state in states:
+                _require_finite_weights(network, state)
+            prior = None if prior is None else completed(prior, network.layout)
+            training = Data(data, network.placement, batch_size)
+            first = training.first()
+            first.inputs.require_finite()
+            outputs = network.checked_outputs(network.weights[None], {}, first.inputs)
+            likelihood, checks = examination.resolved(network, likelihood, first, outputs)
+            own_scan = examination.scan(training, network, likelihood)
+        if team.is_shared and len(set(team.gathered(digest(network.tensors.values())))) > 1:
+            raise InputError("the processes' models differ. Give each the same weights.")
+        rows, batches, sample = examination.shared(own_scan, training, network)
         held_out, unseen = None, []
         if validation is not None:
-            held_out = Data(validation, network.placement, batch_size, "validation")
-            unseen = examination.scan(held_out, network, likelihood).sample
+            with (team if team.is_shared else Team.of(validation)).refusing_together():
+                held_out = Data(validation, network.placement, batch_size, "validation")
+                scan = examination.scan(held_out, network, likelihood)
+            unseen = examination.shared(scan, held_out, network).sample
 
         trains_differently, own = network.training_effects(first.inputs)
         fixed = [name for name in states[0] if name not in network.layout.shapes]
@@ -114,7 +125,17 @@ class Problem:
             trains_differently,
             (*checks, *examination.of_rows(network)),
             unseen,
+            shard_rows=own_scan.rows if team.is_shared else None,
         )
+
+    @property
+    def own_rows(self) -> int:
+        """Those that this process holds."""
+        return self.shard_rows or self.rows
+
+    def require_unsharded(self, what: str) -> None:
+        if self.data.team.is_shared or (self.validation and self.validation.team.is_shared):
+            raise InputError(f"{what} cannot work on a Shard. Give it the rows in one process.")
 
     def count(self, name: str, wanted: int | None, default: int) -> int:
         """How many chains or members to run: as many as there are models in a list."""
@@ -201,11 +222,20 @@ class Problem:
         if self.validation is not None or not 35 <= self.rows <= 50_000 or elements > 2**26:
             return self
         generator = torch.Generator().manual_seed(run.child("validation").seed)
-        rest, apart = self.data.split(7, math.ceil(self.rows / self.batches), generator)
+        rest, apart = self.data.split(7, math.ceil(self.own_rows / self.batches), generator)
         sizes = [batch.rows for batch in rest]
-        if not apart.whole:
+        counts = self.data.team.gathered((sum(sizes), len(sizes), len(apart.whole)))
+        rows, batches, parts = zip(*counts, strict=True)
+        if not all(parts):
             return self
-        return replace(self, data=rest, validation=apart, rows=sum(sizes), batches=len(sizes))
+        return replace(
+            self,
+            data=rest,
+            validation=apart,
+            rows=sum(rows),
+            batches=max(batches),
+            shard_rows=self.shard_rows and sum(sizes),
+        )
 
     def noise_prior(self) -> FlatPrior:
         """Broad on each inferred log noise level, around that of a constant prediction."""

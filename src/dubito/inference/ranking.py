@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Self
 import torch
 
 from dubito.checks import Check
-from dubito.errors import FitError
+from dubito.errors import FitError, InputError, summarise
 from dubito.inference import stacking
 from dubito.inference.posterior import Posterior
 from dubito.inference.unseen_checks import standard_error
@@ -17,6 +17,14 @@ from dubito.predictive.scores import Pointwise
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+
+#: What ends one method, and not the comparison.
+FAILURES = (RuntimeError, ValueError, MemoryError)
+
+
+def described(error: BaseException) -> str:
+    return str(error) if isinstance(error, InputError | FitError) else summarise(error)
 
 
 @dataclass(frozen=True)

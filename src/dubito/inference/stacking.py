@@ -10,7 +10,8 @@ from torch import Tensor
 
 from dubito.base.batches import Placement
 from dubito.base.data import Data
-from dubito.base.run import Run, seeded
+from dubito.base.randomness import seeded
+from dubito.base.run import Run
 from dubito.base.settings import whole_number
 from dubito.checks import Check, checks_to_json, worst_of_each
 from dubito.inference.posterior import NetworkPosterior, Posterior

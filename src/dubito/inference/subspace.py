@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from dubito.base.batches import Inputs
-from dubito.base.run import Run, seeded
+from dubito.base.randomness import seeded
+from dubito.base.run import Run
 from dubito.base.spaces import Affine
 from dubito.inference.averaging import batch_norms
 from dubito.inference.beliefs import Belief, Empirical, Outputs

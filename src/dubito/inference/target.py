@@ -1,13 +1,14 @@
 """The log density that methods climb or sample."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from dubito.base.batches import Batch
+from dubito.base.shards import Team
 from dubito.base.spaces import AllWeights
 from dubito.inference.compiled import Minibatches
 from dubito.inference.draws import Draws
@@ -20,6 +21,14 @@ from dubito.network.kernel.density import FusedDensity
 _MAX_FUSED_MINIBATCH_WEIGHTS = 20_000
 #: From so many rows on, batches that are made of fixed tiles of rows vary enough.
 _MIN_TILED_ROWS = 4096
+
+
+def shared_statistics(team: Team, buffers: Iterable[Tensor], rows: int) -> None:
+    """Make the processes' BatchNorm statistics their mean, by the rows that each has seen."""
+    share = rows / max(1, team.counted(rows))
+    for buffer in buffers:
+        mean = team.summed(share * buffer.double())
+        buffer.copy_(mean if buffer.is_floating_point() else mean.round())
 
 
 class Target:
@@ -48,6 +57,7 @@ class Target:
     ) -> None:
         region = problem.region or Region(AllWeights(), prior)
         self.problem, self._space, self._threads = problem, region.space, threads
+        self._team = problem.data.team
         self._noise_prior = problem.noise_prior()
         self.prior = prior + self._noise_prior
         self._buffers, self._may_fuse = buffers or {}, True
@@ -92,7 +102,7 @@ class Target:
     @cached_property
     def compiled(self) -> FusedDensity | None:
         """The whole density in the kernel, up to a constant, where the kernel covers it."""
-        if not self.is_plain or self._fused_likelihood is None:
+        if not self.is_plain or self._team.is_shared or self._fused_likelihood is None:
             return None
         return self._fused_likelihood.with_prior(
             self.likelihood_scale, self._prior_mean, self.prior_precision
@@ -104,7 +114,7 @@ class Target:
         size = problem.rows // problem.batches
         if not (self.is_plain and self._may_fuse) or problem.rows < _MIN_TILED_ROWS or size < 48:
             return None
-        if self._mixed is None:
+        if self._team.is_shared or self._mixed is None:
             return None
         density = self._mixed.with_prior(
             self.likelihood_scale, self._prior_mean, self.prior_precision
@@ -151,6 +161,7 @@ class Target:
             value, slope = self._fused_likelihood(point)
         else:
             value, slope = self._in_torch(point, buffers, self.problem.data.whole)
+        value, slope = self._team.summed(value), self._team.summed(slope)
         return scale * value + self.log_prior(position), self._chained(position, slope.mul_(scale))
 
     def value(self, position: Tensor) -> Tensor:
@@ -160,7 +171,7 @@ class Target:
             return self(position)[0]
         weights, log_noise = self._point(position).tensor_split([problem.network.layout.size], 1)
         buffers = {name: b.expand(len(weights), *b.shape[1:]) for name, b in self._buffers.items()}
-        total = self.log_prior(position)
+        total = position.new_zeros(len(position), dtype=torch.float64)
         for batch in problem.data.whole:
             for chains, rows in problem.network.pieces(len(weights), batch.inputs):
                 piece, own = batch.take(rows), {name: b[chains] for name, b in buffers.items()}
@@ -169,25 +180,31 @@ class Target:
                 total[chains] += self.likelihood_scale * terms.flatten(1).sum(
                     1, dtype=torch.float64
                 )
-        return total
+        return self._team.summed(total) + self.log_prior(position)
 
     def minibatch_gradient(
         self, position: Tensor, buffers: Mapping[str, Tensor], batch: Batch
     ) -> Tensor:
         """An unbiased estimate, with the network in training mode, which moves the `buffers`."""
-        point = self._point(position)
+        point, team = self._point(position), self._team
+        with team.apart(position.device):
+            slope = self._batch_slope(point, buffers, batch)
+        if team.is_shared and self.problem.trains_differently:
+            shared_statistics(team, buffers.values(), batch.rows)
+        # Each process's batch stands for its own rows, however many those are.
+        scale = self.likelihood_scale * self.problem.own_rows / batch.rows
+        return self._chained(position, team.summed(slope.mul_(scale)))
+
+    def _batch_slope(self, point: Tensor, buffers: Mapping[str, Tensor], batch: Batch) -> Tensor:
         if density := self._packed(batch, minibatch=True):
-            slope = density(point)[1]
-        elif len(point) > 1 and not self.problem.trains_differently:
-            slope = self._in_torch(point, buffers, [batch])[1]
-        else:
-            slopes = [
-                self._training_slope(one, {name: b[chain] for name, b in buffers.items()}, batch)
-                for chain, one in enumerate(point)
-            ]
-            slope = torch.stack(slopes) if len(slopes) > 1 else slopes[0][None]
-        scale = self.likelihood_scale * self.problem.rows / batch.rows
-        return self._chained(position, slope.mul_(scale))
+            return density(point)[1]
+        if len(point) > 1 and not self.problem.trains_differently:
+            return self._in_torch(point, buffers, [batch])[1]
+        slopes = [
+            self._training_slope(one, {name: b[chain] for name, b in buffers.items()}, batch)
+            for chain, one in enumerate(point)
+        ]
+        return torch.stack(slopes) if len(slopes) > 1 else slopes[0][None]
 
     def log_prior(self, position: Tensor) -> Tensor:
         if self.prior.is_normal:
@@ -243,7 +260,8 @@ class Target:
     @cached_property
     def _fused_likelihood(self) -> FusedDensity | None:
         data = self.problem.data
-        if self.problem.network.mlp(self.problem.sample[0].inputs) is None or len(data.whole) > 1:
+        covered = self.problem.network.mlp(self.problem.sample[0].inputs) is not None
+        if not all(self._team.gathered(covered and len(data.whole) == 1)):
             return None
         return self._packed(data.whole[0], minibatch=False)
 

@@ -1,17 +1,21 @@
 """Climbing a target's log density by Adam, with a cosine decay of the learning rate."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import torch
 from torch import Tensor
 
 from dubito.base.batches import Batch
-from dubito.base.run import Run, seeded
-from dubito.errors import FitError, InputError
-from dubito.inference.compiled import run_adam
+from dubito.base.data import Data
+from dubito.base.randomness import seeded
+from dubito.base.run import Run, Stage
+from dubito.errors import FitError
+from dubito.inference.compiled import Minibatches, run_adam
 from dubito.inference.draws import Draws
+from dubito.inference.epochs import Endless
 from dubito.inference.problem import Problem
 from dubito.inference.target import Target
 from dubito.network.engines import Engine
@@ -48,7 +52,8 @@ def train(
     trained = []
     with run.stage("Training", len(groups) * (steps + len(_RATES) * trial_steps)) as show:
         for index, group in enumerate(groups):
-            with seeded(run.child("batches", index).seed, problem.network.placement.device):
+            order = run.child("batches", 0 if together else run.first_chain + index)
+            with seeded(order.seed, problem.network.placement.device):
                 trainer = _Trainer(target, group, whole, show)
                 rates = torch.full((len(group),), learning_rate or 0.0, dtype=torch.float64)
                 if trial_steps:
@@ -65,12 +70,14 @@ def default_steps(batches: int) -> int:
 def log_likelihood(problem: Problem, draws: Draws, batches: Iterable[Batch]) -> Tensor:
     """Each draw's mean over the rows, and -inf for one that has broken down."""
     total, rows = draws.weights.new_zeros(len(draws), dtype=torch.float64), 0
-    for batch in batches:
+    for batch in batches.in_bulk(1024) if isinstance(batches, Data) else batches:
         outputs = problem.network.outputs(draws.weights, draws.buffers, batch.inputs)
         broken = outputs.flatten(1).isnan().any(1)
         terms = problem.likelihood.log_prob(outputs.nan_to_num(), batch.targets, draws.log_noise)
         total += terms.flatten(1).sum(1, dtype=torch.float64).masked_fill(broken, -math.inf)
         rows += batch.rows
+    if isinstance(batches, Data):
+        total, rows = batches.team.summed(total), batches.team.counted(rows)
     return (total / rows).nan_to_num(-math.inf, -math.inf, -math.inf)
 
 
@@ -88,15 +95,13 @@ class _Trainer:
     target: Target
     start: Draws
     whole: bool
-    show: Callable[[int], None]
+    show: Stage
 
     def best_rates(self, steps: int) -> Tensor:
         """For each start, the rate that reaches the highest density in a short run."""
         problem, densities = self.target.problem, []
         for rate in _RATES:
-            *_, end = self._climb(
-                torch.full((len(self.start),), rate, dtype=torch.float64), steps, 1
-            )
+            end = self._climb(torch.full((len(self.start),), rate, dtype=torch.float64), steps, 1)
             if self.whole:
                 density = self.target(self.target.position(end))[0]
             else:
@@ -106,59 +111,50 @@ class _Trainer:
         return torch.tensor(_RATES, dtype=torch.float64)[torch.stack(densities).argmax(0)]
 
     def train(self, rates: Tensor, steps: int, *, stop_early: bool) -> Draws:
-        problem = self.target.problem
-        held_out = problem.validation if stop_early else None
-        best = self.target.draws(self.target.position(self.start), self.start.buffers)
-        best_score = None if held_out is None else log_likelihood(problem, best, held_out.whole)
-        for look, draws in enumerate(self._climb(rates, steps, _LOOKS), start=1):
-            if not (draws.weights.sum() + draws.log_noise.sum()).isfinite():
-                raise FitError(
-                    f"training diverged by step {min(steps, look * math.ceil(steps / _LOOKS))} of "
-                    f"{steps}: the weights became NaN or infinite. Lower learning_rate, and bring "
-                    "the inputs and targets to a scale near 1."
-                )
-            if held_out is None or best_score is None:
-                best = draws
-            else:
-                score = log_likelihood(problem, draws, held_out.whole)
-                best, best_score = draws.where(score > best_score, best), score.maximum(best_score)
-        return best
+        held_out = self.target.problem.validation if stop_early else None
+        judges = None if held_out is None else held_out.holding(held_out.whole)
+        return self._climb(rates, steps, _LOOKS, judges)
 
-    def _climb(self, rates: Tensor, steps: int, looks: int) -> Iterator[Draws]:
-        """Train from the start, and yield the state so many times along the way."""
-        target, compiled = self.target, self.target.compiled if self.whole else None
+    def _climb(self, rates: Tensor, steps: int, looks: int, judges: Data | None = None) -> Draws:
+        """Train from the start. Of the states looked at, give the judges' best, or the last."""
+        target, problem = self.target, self.target.problem
         adam = Adam(target.position(self.start))
         buffers = {name: values.clone() for name, values in self.start.buffers.items()}
-        batches, stream = endless(target.problem), None if self.whole else target.minibatches()
-        at_once = compiled or stream
-        for stretch in (rates[:, None] * cosine_decay(steps)).split(
-            math.ceil(steps / looks), dim=1
-        ):
-            for block in stretch.split(at_once.steps_per_call if at_once else 1, dim=1):
-                if stream:
-                    run_adam(stream.next(block.shape[1]), adam, block)
-                elif compiled:
-                    run_adam(compiled, adam, block)
-                elif self.whole:
-                    adam.step(target(adam.position)[1], block)
-                else:
-                    adam.step(
-                        target.minibatch_gradient(adam.position, buffers, next(batches)), block
-                    )
-                self.show(block.shape[1])
-            yield target.draws(adam.position, buffers).map(torch.clone)
+        batches, stream = Endless(problem), None if self.whole else target.minibatches()
+        own = SimpleNamespace(rest=[adam, buffers, batches, stream])
+        own.best = target.draws(adam.position.clone(), self.start.buffers)
+        own.score = None if judges is None else log_likelihood(problem, own.best, judges)
+        stretches = (rates[:, None] * cosine_decay(steps)).split(math.ceil(steps / looks), dim=1)
+        for look in self.show.loop(len(stretches), own):
+            self._steps(adam, stretches[look], buffers, stream or batches)
+            draws = target.draws(adam.position, buffers).map(torch.clone)
+            if looks > 1 and not (draws.weights.sum() + draws.log_noise.sum()).isfinite():
+                raise FitError(
+                    f"training diverged by step {adam.steps} of {steps}: the weights became NaN or "
+                    "infinite. Lower learning_rate, and bring the inputs and targets to a scale "
+                    "near 1."
+                )
+            if judges is not None:
+                score = log_likelihood(problem, draws, judges)
+                draws, own.score = (
+                    draws.where(score > own.score, own.best),
+                    score.maximum(own.score),
+                )
+            own.best = draws
+        return own.best
 
-
-def endless(problem: Problem) -> Iterator[Batch]:
-    # BatchNorm cannot train on one row, which is what a loader's last batch may hold.
-    least = 2 if problem.starts.buffers and problem.sample[0].divisible else 1
-    while True:
-        empty = True
-        for batch in problem.data.batches(shuffle=True):
-            if batch.rows >= least:
-                empty = False
-                yield batch
-        if empty:
-            raise InputError(
-                "there is no batch to train on. Batches need two rows or more for BatchNorm."
-            )
+    def _steps(
+        self, adam: Adam, rates: Tensor, buffers: dict[str, Tensor], batches: Endless | Minibatches
+    ) -> None:
+        target, compiled = self.target, self.target.compiled if self.whole else None
+        at_once = batches if isinstance(batches, Minibatches) else compiled
+        for block in rates.split(at_once.steps_per_call if at_once else 1, dim=1):
+            if isinstance(batches, Minibatches):
+                run_adam(batches.next(block.shape[1]), adam, block)
+            elif compiled:
+                run_adam(compiled, adam, block)
+            elif self.whole:
+                adam.step(target(adam.position)[1], block)
+            else:
+                adam.step(target.minibatch_gradient(adam.position, buffers, next(batches)), block)
+            self.show(block.shape[1])

@@ -1,13 +1,13 @@
 """Climbing the ELBO by Adam, and what is read off the result."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import torch
 from torch import Tensor
 
-from dubito.base.run import Run
+from dubito.base.run import Run, Stage
 from dubito.checks import Check, judge
 from dubito.curvature.slopes import Layer
 from dubito.errors import FitError
@@ -58,35 +58,38 @@ class Ascent:
     local: bool | None
     learns_prior: bool
 
-    def run(self, steps: int, show: Callable[[int], None]) -> tuple[Target, Check]:
+    def run(self, steps: int, show: Stage) -> tuple[Target, Check]:
         """Moves the family. Returns the target, with the prior that it ended on, and a check."""
         family, gradients = self.family, self.gradients
-        problem, origin = gradients.target.problem, family.frame.origin
+        origin = family.frame.origin
         layers = self._local_layers()
         pairs = 0 if layers else self._pairs()
         rates = torch.full_like(family.parameters, 0.03)
         # Large models are pretrained, or at least far more delicate.
         rates[:, : family.size] = self.rate or 0.03 * min(1, (1e3 / family.size) ** 0.35)
-        adam, pulls = Adam(family.parameters), []
-        for step, decay in enumerate(cosine_decay(steps).tolist(), start=1):
-            noise = torch.randn_like(origin.expand(max(1, pairs), -1))
-            if layers and isinstance(family, Diagonal):
-                ascent = local_noise.ascent(family, noise, gradients, layers)
-            else:
-                ascent = family.ascent(torch.cat([noise, -noise]) if pairs else noise, gradients)
-            adam.step(ascent, decay * min(1, step / 20) * rates)
-            if 5 * step > 4 * steps:
-                pulls.append(ascent[0, family.size : 2 * family.size].clamp(-10, 10).mean())
-            show(1)
-            if step % math.ceil(steps / _LOOKS) == 0 or step == steps:
-                if not family.parameters.sum().isfinite():
-                    raise FitError(
-                        f"VI diverged by step {step} of {steps}. Lower learning_rate, and bring "
-                        "the inputs and targets to a scale near 1."
+        adam, pulls, decays = Adam(family.parameters), list[Tensor](), cosine_decay(steps).tolist()
+        stretches = torch.arange(1, steps + 1).split(math.ceil(steps / _LOOKS))
+        for look in show.loop(len(stretches), SimpleNamespace(carried=[adam, pulls, gradients])):
+            if look:
+                self._learn_prior()
+            for step in stretches[look].tolist():
+                noise = torch.randn_like(origin.expand(max(1, pairs), -1))
+                if layers and isinstance(family, Diagonal):
+                    ascent = local_noise.ascent(family, noise, gradients, layers)
+                else:
+                    ascent = family.ascent(
+                        torch.cat([noise, -noise]) if pairs else noise, gradients
                     )
-                if self.learns_prior:
-                    prior = self.fitted_prior()
-                    gradients.target = gradients.target.with_prior(problem.flat_prior(prior))
+                adam.step(ascent, decays[step - 1] * min(1, step / 20) * rates)
+                if 5 * step > 4 * steps:
+                    pulls.append(ascent[0, family.size : 2 * family.size].clamp(-10, 10).mean())
+                show(1)
+            if not family.parameters.sum().isfinite():
+                raise FitError(
+                    f"VI diverged by step {step} of {steps}. Lower learning_rate, and bring "
+                    "the inputs and targets to a scale near 1."
+                )
+        self._learn_prior()
         # The ELBO's slope along a log sd is 1 where that is far too small, and 0 at its optimum.
         pull = torch.stack(pulls).median().item()
         finding = f"At the end, the ELBO's slope along the log sds was {pull:.2f}; 0 means settled."
@@ -102,9 +105,17 @@ class Ascent:
         noise = even_noise(min(256, max(2, 2**18 // family.size)), family.frame.origin, seed=0)
         return learned_prior.likeliest(layout, family.transform(noise)[0])
 
+    def _learn_prior(self) -> None:
+        if self.learns_prior:
+            target = self.gradients.target
+            self.gradients.target = target.with_prior(
+                target.problem.flat_prior(self.fitted_prior())
+            )
+
     def _local_layers(self) -> list[Layer]:
         gradients = self.gradients
         possible = isinstance(self.family, Diagonal) and gradients.target.is_plain
+        possible = possible and not gradients.target.problem.data.team.is_shared
         if not possible or self.local is False or (self.local is None and self._pairs() > 1):
             return []
         gradients.use_the_module()

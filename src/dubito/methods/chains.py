@@ -1,14 +1,17 @@
 """What the full-batch samplers share: trained starts, a budget of draws, and checks on mixing."""
 
+import functools
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from dubito.base.memory import require_memory
 from dubito.base.run import Run
-from dubito.checks import Check
+from dubito.checks import Check, worst_of_each
 from dubito.errors import FitError
 from dubito.inference import diagnostics
 from dubito.inference.beliefs import Empirical
@@ -28,6 +31,16 @@ class Sampled:
     checks: Sequence[Check] = ()
     #: `(chains, draws)` each, under ArviZ's names.
     statistics: Mapping[str, Tensor] = field(default_factory=dict)
+
+
+class _Part(NamedTuple):
+    """Of some of the chains."""
+
+    starts: Draws
+    kept: Draws
+    checks: Sequence[Check]
+    statistics: Mapping[str, Tensor]
+    engine: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +87,44 @@ class ChainMethod(Method):
         starts = Draws.join(
             [problem.starting_point(i, run, redraw=self.redraw) for i in range(count)]
         )
+        is_fused = problem.network.mlp(problem.sample[0].inputs) is not None
+        # On one machine, the kernel has threads for its chains.
+        if run.is_cluster or (run.workers is not None and not is_fused):
+            tasks = [
+                (
+                    functools.partial(self._chain, problem, starts[i : i + 1], draws),
+                    replace(run, first_chain=i),
+                )
+                for i in range(count)
+            ]
+            parts = run.each(tasks, problem.network.placement.device)
+        else:
+            parts = [self._run(problem, starts, draws, run)]
+        kept = Draws.join([part.kept for part in parts])
+        checks = list(worst_of_each(check for part in parts for check in part.checks))
+        statistics = {n: torch.cat([p.statistics[n] for p in parts]) for n in parts[0].statistics}
+        if problem.row_weights is None:  # Otherwise the chains do not sample one posterior.
+            checks += diagnostics.of_chains(problem, kept, count)
+        return NetworkPosterior(
+            method=self,
+            likelihood=problem.likelihood,
+            prior=problem.prior or DEFAULT_PRIOR,
+            engine=parts[0].engine,
+            checks=tuple(checks),
+            network=problem.network,
+            draws=kept,
+            belief=Empirical(statistics),
+            chains=count,
+            point=None if self.epochs == 0 else Draws.join([part.starts for part in parts]),
+        )
+
+    def _chain(self, problem: Problem, start: Draws, draws: int, run: Run) -> _Part:
+        if problem.row_weights is not None:
+            problem = replace(problem, row_weights=problem.row_weights[run.first_chain, None])
+        return self._run(problem, start, draws, run)
+
+    def _run(self, problem: Problem, starts: Draws, draws: int, run: Run) -> _Part:
+        flat = problem.flat_prior()
         mode = Target(problem, flat, buffers=starts.buffers, for_mode=True, threads=run.threads)
         # A subspace is laid around weights that are trained already.
         epochs = self.epochs or 0 if problem.region else self.epochs
@@ -96,18 +147,5 @@ class ChainMethod(Method):
             )
         sampled = self._sample(target, position, draws, run)
         buffers = {name: own.repeat_interleave(draws, 0) for name, own in starts.buffers.items()}
-        kept, checks = target.draws(sampled.positions.flatten(0, 1), buffers), list(sampled.checks)
-        if problem.row_weights is None:  # Otherwise the chains do not sample one posterior.
-            checks += diagnostics.of_chains(problem, kept, count)
-        return NetworkPosterior(
-            method=self,
-            likelihood=problem.likelihood,
-            prior=problem.prior or DEFAULT_PRIOR,
-            engine=target.engine,
-            checks=tuple(checks),
-            network=problem.network,
-            draws=kept,
-            belief=Empirical(sampled.statistics),
-            chains=count,
-            point=None if self.epochs == 0 else starts,
-        )
+        kept = target.draws(sampled.positions.flatten(0, 1), buffers)
+        return _Part(starts, kept, sampled.checks, sampled.statistics, target.engine)

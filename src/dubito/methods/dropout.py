@@ -3,22 +3,26 @@
 import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
+from types import SimpleNamespace
 
 import torch
 from torch import Tensor
 
 from dubito.base.batches import Batch
-from dubito.base.run import Run, seeded
+from dubito.base.randomness import seeded
+from dubito.base.run import Run
 from dubito.base.settings import real_number, whole_number
 from dubito.errors import FitError, InputError
 from dubito.inference import fit_checks
 from dubito.inference.draws import Draws
+from dubito.inference.epochs import Endless
 from dubito.inference.flat_prior import DEFAULT_PRIOR, FlatPrior, prior_of_each
 from dubito.inference.masks import Masks
 from dubito.inference.posterior import NetworkPosterior
 from dubito.inference.problem import Problem
+from dubito.inference.target import shared_statistics
 from dubito.inference.tensors import Tensors
-from dubito.inference.training import default_steps, endless
+from dubito.inference.training import default_steps
 from dubito.methods.method import Method, as_method
 from dubito.network import dropout, engines, trials
 from dubito.network.dropout import Kind, Site
@@ -158,7 +162,9 @@ class MCDropout(Method):
         peak[:, sizes[0] :] = 0.01
         peak = peak if self.learning_rate is None else torch.full_like(peak, self.learning_rate)
         with run.stage("Training", steps) as show:
-            for rate, batch in zip(cosine_decay(steps).tolist(), endless(problem), strict=False):
+            decays, batches = cosine_decay(steps).tolist(), Endless(problem)
+            for step in show.loop(steps, SimpleNamespace(carried=[adam, buffers, batches])):
+                rate, batch = decays[step], next(batches)
                 position = adam.position.detach().requires_grad_()
                 adam.step(objective.gradient(position, sizes, buffers, batch), rate * peak)
                 if not adam.position.sum().isfinite():
@@ -221,11 +227,17 @@ class _Objective:
                 network.layout.shapes[site.weight][1] if site.weight else math.prod(site.shape[-1:])
             )
             total = total + negative_kl(rate, square, inputs)
+        team = problem.data.team
         with (
+            team.apart(position.device),
             network.holding(weights[0], buffers, training=True),
             dropout.added(network.module, self._add),
         ):
             with dropout.Intercepting(masker):
                 outputs = network.run(batch.inputs)[None]
             fit = problem.likelihood.log_prob(outputs, batch.targets, log_noise).sum()
-            return torch.autograd.grad(total + fit * problem.rows / batch.rows, position)[0]
+            own = total / team.size + fit * problem.own_rows / batch.rows
+            gradient = torch.autograd.grad(own, position)[0]
+        if team.is_shared:
+            shared_statistics(team, buffers.values(), batch.rows)
+        return team.summed(gradient)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 from torch import Tensor
 
@@ -38,22 +39,21 @@ class EllipticalSlice(ChainMethod):
             frames.append(Frame(0 * position, target.prior_precision.rsqrt().expand_as(position)))
         kernels = [Elliptical(lambda z, own=own: target.value(own(z))) for own in frames]  # type: ignore[misc]
         noise = chain_noise(run.seeds("chain", len(position)), position.device)
-        kernel = kernels[0]
-        state = kernel.init(0 * position, noise)
-        kept = position.new_empty(len(position), draws, target.size)
-        tries = position.new_zeros(len(position), draws)
+        own = SimpleNamespace(
+            state=kernels[0].init(0 * position, noise),
+            kept=position.new_zeros(len(position), draws, target.size),
+            tries=position.new_zeros(len(position), draws),
+            noise=noise,
+        )
         with run.stage("Sampling", warmup + draws * thin) as show:
-            for step in range(-warmup, draws * thin):
-                if len(frames) > 1:
-                    position, frame, kernel = (
-                        frame(state.position),
-                        frames[step % 2],
-                        kernels[step % 2],
-                    )
-                    state = kernel.init(frame.coordinates(position), noise)
-                state, count = kernel.step(state, noise)
-                if step >= 0:
-                    kept[:, step // thin] = frame(state.position)
-                    tries[:, step // thin] += count
+            for index in show.loop(warmup + draws * thin, own):
+                frame, kernel = frames[index % len(frames)], kernels[index % len(frames)]
+                if index and len(frames) > 1:
+                    position = frames[(index - 1) % 2](own.state.position)
+                    own.state = kernel.init(frame.coordinates(position), noise)
+                own.state, count = kernel.step(own.state, noise)
+                if (step := index - warmup) >= 0:
+                    own.kept[:, step // thin] = frame(own.state.position)
+                    own.tries[:, step // thin] += count
                 show(1)
-        return Sampled(kept, statistics={"n_steps": tries})
+        return Sampled(own.kept, statistics={"n_steps": own.tries})

@@ -1,5 +1,6 @@
 """Deep ensembles (Lakshminarayanan et al. 2017), of any method."""
 
+import functools
 from dataclasses import KW_ONLY, dataclass, field, replace
 
 from dubito.base.run import Run
@@ -36,10 +37,14 @@ class Ensemble(Method):
 
     def _fit(self, problem: Problem, run: Run) -> NetworkPosterior:
         count = problem.count("members", self.members, default=5)
-        members = [
-            self._member(problem, index, run, f"Member {index + 1} of {count}")
+        tasks = [
+            (
+                functools.partial(self._member, problem, index, run.seed),
+                run.child("member", index, label=f"Member {index + 1} of {count}"),
+            )
             for index in range(count)
         ]
+        members = run.each(tasks, problem.network.placement.device)
         draws = Draws.join([member.draws for member in members])
         checks = [check for member in members for check in member.checks]
         if count > 1 and isinstance(self.method, MAP):
@@ -54,10 +59,11 @@ class Ensemble(Method):
             checks=worst_of_each(checks),
         )
 
-    def _member(self, problem: Problem, index: int, run: Run, label: str) -> NetworkPosterior:
-        own = run.child("member", index, label=label)
+    def _member(self, problem: Problem, index: int, seed: int, own: Run) -> NetworkPosterior:
         fresh = self.redraw and index >= len(problem.starts)
-        problem = replace(problem, starts=problem.starting_point(index, run, redraw=self.redraw))
+        problem = replace(
+            problem, starts=problem.starting_point(index, Run(seed), redraw=self.redraw)
+        )
         if fresh and self.method._needs_trained_model:
             problem = replace(problem, starts=MAP()._fit(problem, own.child("training")).draws)
         return self.method._fit(problem, own)

@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import torch
 from torch import Tensor
@@ -46,7 +47,7 @@ class _Leapfrogging(ChainMethod):
             self.thin or 1,
             chain_noise(run.seeds("chain", len(position)), position.device),
         )
-        kept, infos = position.new_empty(len(position), draws, target.size), []
+        kept, infos = position.new_zeros(len(position), draws, target.size), list[Tensor]()
         with run.stage("Sampling", warmup + draws * thin) as show:
             state, tuning = windows.warm_up(
                 lambda tuning: self._kernel(target, tuning),
@@ -58,9 +59,10 @@ class _Leapfrogging(ChainMethod):
                 show=show,
             )
             kernel = self._kernel(target, tuning)
-            for step in range(draws * thin):
-                state, info = kernel.step(state, noise)
-                kept[:, step // thin] = state.position
+            own = SimpleNamespace(state=state, kept=kept, rest=[noise, infos])
+            for step in show.loop(draws * thin, own):
+                own.state, info = kernel.step(own.state, noise)
+                own.kept[:, step // thin] = own.state.position
                 infos.append(torch.stack([part.double() for part in info], dim=1))
                 show(1)
         acceptance, diverged, steps = torch.stack(infos, 1).unflatten(1, (draws, thin)).unbind(-1)
@@ -71,7 +73,7 @@ class _Leapfrogging(ChainMethod):
             "step_size": tuning.step_size[:, None].expand(-1, draws),
         }
         return Sampled(
-            kept, self._path_checks(acceptance.flatten(1), diverged, target.size), statistics
+            own.kept, self._path_checks(acceptance.flatten(1), diverged, target.size), statistics
         )
 
     def _path_checks(self, acceptance: Tensor, diverged: Tensor, size: int) -> list[Check]:
@@ -147,6 +149,7 @@ class NUTS(_Leapfrogging):
 
     def _kernel(self, target: Target, tuning: Tuning) -> NoUTurn:
         depth = self.max_depth or (10 if target.size <= _SMALL else 8)
-        if target.compiled is not None:
+        # In the kernel a path cannot be interrupted, so it must be short.
+        if target.compiled is not None and 2**depth <= 8 * target.compiled.steps_per_call:
             return CompiledNoUTurn(target.compiled, tuning.step_size, tuning.scale, depth)
-        return NoUTurn(target, tuning.step_size, tuning.scale, depth)
+        return NoUTurn(target.compiled or target, tuning.step_size, tuning.scale, depth)

@@ -59,7 +59,7 @@ class MCLMC(ChainMethod):
     def _sample(self, target: Target, position: Tensor, draws: int, run: Run) -> Sampled:
         warmup = _DEFAULT_WARMUP if self.warmup is None else self.warmup
         thin = self.thin or math.ceil(_DEFAULT_STEPS / draws)
-        chains = self._chains(target, position, run)
+        chains = self._started(target, position, run)
         aim = self.energy_variance if self.step_size is None else None
         with run.stage("Sampling", warmup + draws * thin) as show:
             adaptation.warm_up(
@@ -75,7 +75,7 @@ class MCLMC(ChainMethod):
         diverging = errors.isnan().unflatten(1, (draws, thin)).any(2).float()
         return Sampled(positions, self._step_checks(errors, target.size), {"diverging": diverging})
 
-    def _chains(self, target: Target, position: Tensor, run: Run) -> Chains:
+    def _started(self, target: Target, position: Tensor, run: Run) -> Chains:
         ones, root = position.new_ones(len(position), dtype=torch.float64), math.sqrt(target.size)
         pace = Pace.start(
             (self.step_size or 1e-3) * ones, (self.decoherence_length or 0.5 * root) * ones

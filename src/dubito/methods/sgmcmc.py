@@ -2,13 +2,15 @@
 
 import math
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from dubito.base.memory import require_memory
-from dubito.base.run import Run, seeded
+from dubito.base.randomness import seeded
+from dubito.base.run import Run
 from dubito.checks import Check
 from dubito.errors import FitError, InputError
 from dubito.inference import diagnostics, fit_checks, learned_prior
@@ -169,21 +171,19 @@ class SGMCMC(Method):
             cycle=plan.thin if self.cyclical else None,
         )
         chains.caution *= caution
-        kept, kinetic, configurational = (
-            position.new_empty(len(position), plan.draws, position.shape[1]),
-            [],
-            [],
-        )
+        kinetic, configurational = list[Tensor](), list[Tensor]()
+        own = SimpleNamespace(rest=[chains, kinetic, configurational])
+        own.kept = position.new_zeros(len(position), plan.draws, position.shape[1])
         tunings = {index * plan.warmup // _TUNINGS for index in range(_TUNINGS + 1)}
         with run.stage("Sampling", (plan.warmup + plan.draws) * plan.thin) as show:
-            for index in range(plan.warmup + plan.draws):
+            for index in show.loop(plan.warmup + plan.draws, own):
                 if index in tunings:
                     self._tune(chains, problem.rows)
                 chains.advance(plan.thin, show, watch=self.precondition and index < plan.warmup)
                 if not chains.position.square().sum().isfinite():
                     return None
                 if index >= plan.warmup:
-                    kept[:, index - plan.warmup] = (
+                    own.kept[:, index - plan.warmup] = (
                         frame(chains.position) if frame else chains.position
                     )
                     kinetic.append(chains.kinetic())
@@ -192,7 +192,9 @@ class SGMCMC(Method):
                     chains.slow_down_if_hot()
         rate = problem.rows * chains.step_size.square().median().item()
         readings = torch.stack(kinetic, 1), torch.stack(configurational, 1)
-        return _Run(kept, *readings, rate) if all(r.isfinite().all() for r in readings) else None
+        return (
+            _Run(own.kept, *readings, rate) if all(r.isfinite().all() for r in readings) else None
+        )
 
     def _tune(self, chains: LangevinChains, rows: int) -> None:
         chains.centre = chains.position.clone()

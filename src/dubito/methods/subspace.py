@@ -88,6 +88,7 @@ class Subspace(Method):
         return 2 if self.basis == "curve" else self.rank or 5
 
     def _fit(self, problem: Problem, run: Run) -> NetworkPosterior:
+        problem.require_unsharded("Subspace")
         weights = problem.starts.weights
         require_memory(
             (4 * self._rank + 3 * 64) * weights.shape[1] * weights.element_size(),

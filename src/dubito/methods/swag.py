@@ -4,7 +4,8 @@ from abc import abstractmethod
 from dataclasses import dataclass, replace
 
 from dubito.base.memory import require_memory
-from dubito.base.run import Run, seeded
+from dubito.base.randomness import seeded
+from dubito.base.run import Run
 from dubito.checks import Check, judge
 from dubito.errors import InputError
 from dubito.inference import averaging, fit_checks

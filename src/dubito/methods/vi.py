@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from dubito.base.memory import require_memory
-from dubito.base.run import Run, seeded
+from dubito.base.randomness import seeded
+from dubito.base.run import Run
 from dubito.checks import judge
 from dubito.errors import InputError
 from dubito.inference import fit_checks, learned_prior, variational

@@ -87,7 +87,7 @@ class Layout:
 def _is_already(row: Tensor, values: Tensor) -> bool:
     """Which spares a copy of a large vocabulary."""
     try:
-        return torch.equal(row, values)
+        return not torch.compiler.is_compiling() and torch.equal(row, values)
     except RuntimeError:  # Under vmap there is no telling.
         return False
 

@@ -77,6 +77,10 @@ class Network:
         network.placement = network.placement._replace(by_rows=by_rows)
         return network
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the choice of kernel, since a worker may have another processor."""
+        return vars(self) | {"_shape": None, "_mlp": None}
+
     @property
     def tensors(self) -> dict[str, Tensor]:
         return tensors_of(self.module)

@@ -30,7 +30,9 @@ class Temperature:
 
     def __call__(self, p: Predictive) -> Predictive:
         if p.is_classes:
-            logits = p.map_rows(self._logits).movedim(1, 0)
+            logits = p.map_rows(
+                lambda law: self.logits(classes.log_probabilities(law)).movedim(0, 1)
+            ).movedim(1, 0)
             if isinstance(p._outline, Bernoulli):
                 return Predictive(logits[..., 1] - logits[..., 0], "bernoulli")
             shifts = getattr(p.likelihood, "shift_labels", None)
@@ -45,16 +47,15 @@ class Temperature:
             log_noise = log_noise + math.log(self.value)
         return Predictive(p.outputs, likelihood, log_noise, p._given[1])
 
-    def _logits(self, law: Distribution) -> Tensor:
-        """Of draws whose mean is the scaled one, and which differ as before. Rows come first."""
-        each = classes.log_probabilities(law)
+    def logits(self, each: Tensor) -> Tensor:
+        """From the draws' log probabilities, to draws that have the scaled mean."""
         mean = each.logsumexp(0) - math.log(len(each))
         wanted = (mean / self.value).log_softmax(-1)
         # These have the right mean. What each lacks of a sum of 1 is filled with that mean.
         tilted = each + (wanted - mean)
         sums = tilted.logsumexp(-1, keepdim=True)
-        lacking = (-(sums - sums.amax(0)).expm1()).log()
-        return torch.logaddexp(tilted - sums.amax(0), lacking + wanted).movedim(0, 1)
+        lacking = (1 - (sums - sums.amax(0)).exp()).clamp_min(1e-30).log()
+        return torch.stack([tilted - sums.amax(0), lacking + wanted]).logsumexp(0)
 
 
 @dataclass(frozen=True)

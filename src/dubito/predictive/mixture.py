@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributions import Bernoulli, Distribution
 
 from dubito.base.batches import as_tensor
-from dubito.base.run import seeded
+from dubito.base.randomness import seeded
 from dubito.base.settings import real_number, whole_number
 from dubito.errors import InputError
 from dubito.likelihoods import Gaussian, Likelihood, as_likelihood

@@ -77,8 +77,10 @@ def cdf(law: Distribution, values: Tensor) -> Tensor:
 def quantile(law: Distribution, level: float) -> Tensor:
     """The least y with F(y) ≥ level."""
     if isinstance(law, Blend):
-        parts = (t.movedim(0, -2).flatten(-2) for t in (law.loc, law.scale, law.log_shares.exp()))
-        found = _quantile_of_normals(*parts, level=level)
+        loc, scale, shares = (
+            t.movedim(0, -2).flatten(-2) for t in (law.loc, law.scale, law.log_shares.exp())
+        )
+        found = _quantile_of_normals(loc, scale, shares, level)
         return law.bend.bent(found) if law.bend else found
     if isinstance(law, Normal):
         loc, scale = law.loc.movedim(0, -1), law.scale.movedim(0, -1)

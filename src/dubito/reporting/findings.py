@@ -11,7 +11,7 @@ from torch import Tensor
 from dubito.predictive import Predictive, classes, numbers
 from dubito.tables.features import CategoryFeature, DateFeature, Feature
 from dubito.tables.posterior import TablePosterior
-from dubito.tables.table import Table, as_text
+from dubito.tables.table import Table
 
 #: Target elements that the plots look at, and rows that the effects are averaged over.
 SHOWN, _BACKGROUND = 4000, 64
@@ -136,14 +136,7 @@ def dials_of_a_table(posterior: TablePosterior, table: Table) -> list[Dial]:
         shown: Any
         if isinstance(feature, CategoryFeature):
             values = np.arange(min(_LABELS, feature.width)).astype(float)
-            cells = as_text(table.raw(feature.name))
-            # As the table spells them.
-            shown = [
-                (cells[int(np.argmax(seen == code))].strip() if (seen == code).any() else key)
-                if key
-                else "(missing)"
-                for code, key in zip(values, feature.categories, strict=False)
-            ]
+            shown = [spelling or "(missing)" for spelling in feature.spellings[:_LABELS]]
         else:
             present = seen[~np.isnan(seen)]
             shown = values = _spread(present if len(present) else np.array([feature.scale.median]))

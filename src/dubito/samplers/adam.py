@@ -13,6 +13,8 @@ from torch import Tensor
 class Adam:
     """Moves `position` in place."""
 
+    _carried, _carried_in_place = ("mean", "square", "steps"), ("position",)
+
     def __init__(self, position: Tensor) -> None:
         self.position = position
         self.mean, self.square = torch.zeros_like(position), torch.zeros_like(position)

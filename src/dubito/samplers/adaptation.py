@@ -1,15 +1,14 @@
 """Runs MCLMC chains through their warm-up and their draws, tuning each chain by itself."""
 
 import math
-from collections.abc import Callable
+from types import SimpleNamespace
 
 import torch
 from torch import Tensor
 
+from dubito.base.run import Stage
 from dubito.samplers.kernel import LogDensity
 from dubito.samplers.mclmc import Chains, Pace
-
-Progress = Callable[[int], None]
 
 #: Warm-up stops this often to look at the chains. The other constants count looks.
 _LOOKS = 100
@@ -28,7 +27,7 @@ def warm_up(
     energy_variance: float | None,
     prior_precision: Tensor,
     tune_length: bool,
-    show: Progress,
+    show: Stage,
 ) -> None:
     """Tune the step size, the preconditioner and the decoherence length.
 
@@ -38,8 +37,11 @@ def warm_up(
         energy_variance: None leaves the step size as it is, and uses no preconditioner.
     """
     relaxation = torch.linspace(10, -2, steps, dtype=torch.float64).clamp_min(1)
-    positions, gradients, step_sizes = _Moments(), _Moments(), []
-    for look, factors in enumerate(relaxation.tensor_split(_LOOKS), start=1):
+    positions, gradients, step_sizes = _Moments(), _Moments(), list[Tensor]()
+    stretches = relaxation.tensor_split(_LOOKS)
+    state = SimpleNamespace(carried=[chains, positions, gradients, step_sizes])
+    for index in show.loop(_LOOKS, state):
+        look, factors = index + 1, stretches[index]
         aims = None if energy_variance is None else energy_variance * factors
         _advance(chains, len(factors), aims, show)
         step_sizes.append(chains.pace.step_size)
@@ -55,7 +57,8 @@ def warm_up(
             if tune_length:
                 length = _decoherence_length(positions.variance / chains.scale**2, chains.pace)
                 chains.pace = chains.pace._replace(decoherence_length=length)
-            positions, gradients = _Moments(), _Moments()
+            positions.clear()
+            gradients.clear()
     if energy_variance is not None and steps >= _LOOKS:
         # One rare large error halves the tuner's step for a while, so its last is a poor guide.
         typical = torch.stack(step_sizes[-_AVERAGED:], dim=1).log().mean(1).exp()
@@ -63,7 +66,7 @@ def warm_up(
 
 
 def draw(
-    chains: Chains, draws: int, thin: int, *, energy_variance: float | None, show: Progress
+    chains: Chains, draws: int, thin: int, *, energy_variance: float | None, show: Stage
 ) -> tuple[Tensor, Tensor]:
     """Returns positions `(chains, draws, K)`, and energy errors `(chains, steps)`.
 
@@ -72,11 +75,12 @@ def draw(
             good. It has come to a narrower place than any that it saw in warm-up.
     """
     count, size = chains.position.shape
-    kept, errors = chains.position.new_empty(count, draws, size), []
+    errors: list[Tensor] = []
+    own = SimpleNamespace(kept=chains.position.new_zeros(count, draws, size), rest=[chains, errors])
     every = math.ceil(_WATCHED_STEPS / thin)
-    for index in range(draws):
+    for index in show.loop(draws, own):
         errors.append(_advance(chains, thin, None, show))
-        kept[:, index] = chains.position
+        own.kept[:, index] = chains.position
         if energy_variance is not None and (index + 1) % every == 0:
             recent = torch.cat(errors[-every:], dim=1)
             step_size = chains.pace.step_size
@@ -84,10 +88,10 @@ def draw(
             step_size = step_size.where(~too_long, 0.85 * step_size)
             step_size = step_size.where(recent.isnan().double().mean(1) <= 0.05, 0.7 * step_size)
             chains.pace = chains.pace._replace(step_size=step_size)
-    return kept, torch.cat(errors, dim=1)
+    return own.kept, torch.cat(errors, dim=1)
 
 
-def _advance(chains: Chains, steps: int, aims: Tensor | None, show: Progress) -> Tensor:
+def _advance(chains: Chains, steps: int, aims: Tensor | None, show: Stage) -> Tensor:
     errors = [chains.pace.step_size.new_empty(len(chains.position), 0)]
     for start in range(0, steps, chains.steps_per_call):
         count = min(chains.steps_per_call, steps - start)
@@ -115,7 +119,12 @@ def _decoherence_length(variances: Tensor, pace: Pace) -> Tensor:
 class _Moments:
     """By Welford's update: mean(x²) - mean(x)² cancels to zero in float32."""
 
+    _carried = ("count", "_mean", "_sum")
+
     def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
         self.count = 0
         self._mean = self._sum = torch.tensor(0.0)
 

@@ -22,6 +22,8 @@ class Moments:
     squares: Tensor
     deviations: list[Tensor]
 
+    _carried = ("count", "mean", "squares", "deviations")
+
     @classmethod
     def empty(cls, like: Tensor, rank: int) -> "Moments":
         return cls(rank, 0, torch.zeros_like(like), torch.zeros_like(like), [])

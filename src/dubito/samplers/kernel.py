@@ -23,23 +23,30 @@ class Kernel(Protocol[State, Info]):
     def step(self, state: State, noise: Noise) -> tuple[State, Info]: ...
 
 
-def chain_noise(seeds: Sequence[int], device: torch.device) -> Noise:
-    """A stream for each chain, so that none depends on which others run beside it."""
-    generators = [torch.Generator(device).manual_seed(seed) for seed in seeds]
+class _Streams:
+    _carried = ("_generators",)
 
-    def noise(like: Tensor) -> Tensor:
+    def __init__(self, seeds: Sequence[int], device: torch.device, *, by_row: bool) -> None:
+        self._generators = [torch.Generator(device).manual_seed(seed) for seed in seeds]
+        self._by_row = by_row
+
+    def __call__(self, like: Tensor) -> Tensor:
         values = torch.empty_like(like)
-        for row, generator in zip(values, generators, strict=True):
-            row.normal_(generator=generator)
+        for part, generator in zip(
+            values if self._by_row else [values], self._generators, strict=True
+        ):
+            part.normal_(generator=generator)
         return values
 
-    return noise
+
+def chain_noise(seeds: Sequence[int], device: torch.device) -> Noise:
+    """A stream for each chain, so that none depends on which others run beside it."""
+    return _Streams(seeds, device, by_row=True)
 
 
 def shared_noise(seed: int, device: torch.device) -> Noise:
     """One stream, for particles that always run together."""
-    generator = torch.Generator(device).manual_seed(seed)
-    return lambda like: torch.empty_like(like).normal_(generator=generator)
+    return _Streams([seed], device, by_row=False)
 
 
 def uniform(noise: Noise, like: Tensor, count: int) -> Tensor:

@@ -153,6 +153,8 @@ class Chains(ABC):
 
 
 class TorchChains(Chains):
+    _carried = ("position", "pace", "scale", "_state", "_noise")
+
     def __init__(
         self,
         log_density: LogDensity,

@@ -1,13 +1,14 @@
 """Sequential Monte Carlo from a base density to a target, through base^(1 - b) target^b."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from dubito.base.run import Stage
 from dubito.errors import FitError
 from dubito.samplers.frames import Frame
 from dubito.samplers.hamiltonian import Hamiltonian
@@ -41,29 +42,32 @@ class Tempering:
     noise: Noise
     moves: int
 
-    def run(self, particles: Tensor, show: Callable[[int], None]) -> Population:
+    def run(self, particles: Tensor, show: Stage) -> Population:
         """From draws of the base."""
-        share, log_evidence, shown = 0.0, 0.0, 0
-        memories: list[float] = []
-        step_size, log_ratio = particles.shape[1] ** -0.25, self._log_ratio(particles)
-        while share < 1:
-            if len(memories) == _MAX_STAGES or not log_ratio.isfinite().any():
-                raise FitError(
-                    f"the particles got only to {share:.2g} of the likelihood's weight. Bring "
-                    "inputs and targets to a scale near 1, narrow the prior, or use db.NUTS()."
-                )
-            increment = largest_increment(log_ratio, 1 - share)
-            share = 1.0 if increment == 1 - share else share + increment
-            log_evidence += (increment * log_ratio).logsumexp(0).item() - math.log(len(particles))
-            offset = uniform(self.noise, particles[:1], 1)[0]
-            chosen = systematic((increment * log_ratio).softmax(0), offset)
-            particles, log_ratio, step_size, memory = self._moved(
-                particles[chosen], log_ratio[chosen], share, step_size
+        own = SimpleNamespace(share=0.0, log_evidence=0.0, shown=0, memories=[], noise=self.noise)
+        own.particles, own.log_ratio = particles, self._log_ratio(particles)
+        own.step_size = particles.shape[1] ** -0.25
+        for _ in show.loop(_MAX_STAGES, own):
+            if own.share == 1 or not own.log_ratio.isfinite().any():
+                break
+            increment = largest_increment(own.log_ratio, 1 - own.share)
+            own.share = 1.0 if increment == 1 - own.share else own.share + increment
+            log_weights = increment * own.log_ratio
+            own.log_evidence += log_weights.logsumexp(0).item() - math.log(len(particles))
+            chosen = systematic(log_weights.softmax(0), uniform(self.noise, particles[:1], 1)[0])
+            own.particles, own.log_ratio, own.step_size, memory = self._moved(
+                own.particles[chosen], own.log_ratio[chosen], own.share, own.step_size
             )
-            memories.append(memory)
-            show(done := round(PROGRESS * share**0.25) - shown)
-            shown += done
-        return Population(particles, log_evidence, len(memories), sum(memories) / len(memories))
+            own.memories.append(memory)
+            show(done := round(PROGRESS * own.share**0.25) - own.shown)
+            own.shown += done
+        if own.share < 1:
+            raise FitError(
+                f"the particles got only to {own.share:.2g} of the likelihood's weight. Bring "
+                "inputs and targets to a scale near 1, narrow the prior, or use db.NUTS()."
+            )
+        stages = len(own.memories)
+        return Population(own.particles, own.log_evidence, stages, sum(own.memories) / stages)
 
     def _log_ratio(self, particles: Tensor) -> Tensor:
         ratio = self.target(particles)[0] - self.base(particles)[0]

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from dubito.base.run import Stage
 from dubito.samplers.hamiltonian import Info, State
 from dubito.samplers.kernel import Kernel, Noise
 
@@ -26,6 +28,8 @@ class Tuning(NamedTuple):
 
 class DualAveraging:
     """Steers log step sizes towards a mean acceptance probability (Hoffman & Gelman 2014)."""
+
+    _carried = ("_count", "_error", "_log_average")
 
     def __init__(self, step_size: Tensor, aim: float) -> None:
         self._aim, self._centre, self._count = aim, (10 * step_size).log(), 0
@@ -52,21 +56,23 @@ def warm_up(
     *,
     step_size: float | None,
     acceptance: float,
-    show: Callable[[int], None],
+    show: Stage,
 ) -> tuple[State, Tuning]:
     """A `step_size` that is given stays, and so does the unit mass."""
     ones = torch.ones_like(state.log_density)
     tuning = Tuning((step_size or 0.01) * ones, torch.ones_like(state.position), 0.1 * ones)
     averaging, start = DualAveraging(tuning.step_size, acceptance), 0
     for end in [*(round(share * steps) for share in _WINDOW_ENDS), steps]:
-        window = []
-        for index in range(end - start):
-            state, info = kernel_for(tuning).step(state, noise)
+        window: list[State] = []
+        own = SimpleNamespace(state=state, tuning=tuning, rest=[noise, averaging, window])
+        for index in show.loop(end - start, own):
+            own.state, info = kernel_for(own.tuning).step(own.state, noise)
             if step_size is None:
-                tuning = tuning._replace(step_size=averaging.update(info.acceptance))
+                own.tuning = own.tuning._replace(step_size=averaging.update(info.acceptance))
             if index % math.ceil((end - start) / _KEPT) == 0:
-                window.append(state)
+                window.append(own.state)
             show(1)
+        state, tuning = own.state, own.tuning
         if step_size is None:
             tuning = tuning._replace(step_size=averaging.average)
         if end < steps and len(window) >= _MIN_WINDOW:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from dubito.base.run import seeded
+from dubito.base.randomness import seeded
 from dubito.base.settings import real_number
 from dubito.checks import Check, warn_of, worst_of_each
 from dubito.errors import InputError

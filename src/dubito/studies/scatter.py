@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from dubito.base.batches import Batch
-from dubito.base.run import Run, seeded
+from dubito.base.randomness import seeded
+from dubito.base.run import Run
 from dubito.errors import InputError
 from dubito.inference import averaging, landscape
 from dubito.inference.problem import Problem

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from dubito.base.batches import Batch
 from dubito.base.data import Data
-from dubito.base.run import Run, seeded
+from dubito.base.randomness import seeded
+from dubito.base.run import Run
 from dubito.base.settings import real_number
 from dubito.errors import InputError
 from dubito.inference.draws import Draws

@@ -1,6 +1,7 @@
 """Scores against a temperature: is the Bayes posterior the best one? (Wenzel et al. 2020)."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +12,8 @@ from torch import Tensor, nn
 
 from dubito.base.batches import Batch
 from dubito.base.data import Data
-from dubito.base.run import Run, seeded
+from dubito.base.randomness import seeded
+from dubito.base.run import Run
 from dubito.base.settings import real_number, whole_number
 from dubito.errors import FitError, InputError
 from dubito.inference import averaging, examination, fit_checks, landscape
@@ -182,6 +184,7 @@ def sweep(
     output: Output = None,
     seed: int = 0,
     progress: bool | None = None,
+    n_jobs: int | None = None,
 ) -> Sweep:
     """Fit at each value of a setting, and score on `test`, which is never used for fitting.
 
@@ -207,28 +210,40 @@ def sweep(
         raise InputError("values has nothing to compare with 1.")
     runs = whole_number("runs", runs, at_least=2)
     options = {"prior": prior, "batch_size": batch_size, "output": output}
-    with landscape.posed(model, data, likelihood, seed, progress, **options) as (problem, run):
+    with landscape.posed(model, data, likelihood, seed, progress, n_jobs, **options) as (
+        problem,
+        run,
+    ):
         landscape.require_one(problem)
         unseen = Data(test, problem.network.placement, name="test")
         examination.scan(unseen, problem.network, problem.likelihood)
-        starts = [_by_sgd(problem, run.child("sgd", i, label=f"Run {i + 1}")) for i in range(runs)]
-        points, doubts = {}, {}
-        for value in (1.0, *others):
-            at_value, label = replace(chosen, **{over: value}), f"At {value:.3g}, run"
-            try:
-                points[value] = [
-                    _fitted(
-                        at_value,
-                        replace(problem, starts=start),
-                        unseen,
-                        run.child("run", index, label=f"{label} {index + 1}"),
-                    )
-                    for index, start in enumerate(starts)
-                ]
-            except FitError as error:
-                if value == 1:
-                    raise
-                doubts[value] = (str(error),)
+        device, grid = problem.network.placement.device, (1.0, *others)
+        by_sgd = functools.partial(_by_sgd, problem)
+        starts = run.each(
+            [(by_sgd, run.child("sgd", i, label=f"Run {i + 1}")) for i in range(runs)], device
+        )
+        tasks = [
+            (
+                functools.partial(
+                    _fitted,
+                    replace(chosen, **{over: value}),
+                    replace(problem, starts=start),
+                    unseen,
+                ),
+                run.child("run", index, label=f"At {value:.3g}, run {index + 1}"),
+            )
+            for value in grid
+            for index, start in enumerate(starts)
+        ]
+        outcomes, points, doubts = iter(run.each(tasks, device)), {}, {}
+        for value in grid:
+            row = [next(outcomes) for _ in starts]
+            if not (errors := [one for one in row if isinstance(one, str)]):
+                points[value] = [one for one in row if isinstance(one, _Point)]
+            elif value == 1:
+                raise FitError(errors[0])
+            else:
+                doubts[value] = (errors[0],)
         baseline = [
             _scored(fit_checks.as_it_is(replace(problem, starts=start)), problem, unseen)
             for start in starts
@@ -258,9 +273,11 @@ def _by_sgd(problem: Problem, run: Run) -> Draws:
     return best
 
 
-def _fitted(method: Method, problem: Problem, test: Data, run: Run) -> _Point:
-    with seeded(run.seed, problem.network.placement.device):
+def _fitted(method: Method, problem: Problem, test: Data, run: Run) -> _Point | str:
+    try:
         return _scored(method._fit(problem, run), problem, test)
+    except FitError as error:
+        return str(error)
 
 
 def _scored(posterior: NetworkPosterior, problem: Problem, test: Data) -> _Point:

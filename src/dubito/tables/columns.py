@@ -89,7 +89,14 @@ def _of_labels(table: Table, name: str, keep: bool) -> CategoryFeature | str:
         advice = "; --keep uses it anyway" if numbers.holds_numbers(table, name) else ""
         return f"most of its values differ, as names and identifiers do{advice}"
     expects_new = common["count"].sum() < 0.95 * len(keys)
-    return CategoryFeature(name=name, categories=tuple(common["key"]), expects_new=expects_new)
+    first = keys.is_first_distinct() & keys.is_in(common["key"].implode())
+    spelled = dict(zip(keys.filter(first), table.column(name).filter(first), strict=True))
+    return CategoryFeature(
+        name=name,
+        categories=tuple(common["key"]),
+        spellings=tuple(spelled[key].strip() if key else "" for key in common["key"]),
+        expects_new=expects_new,
+    )
 
 
 def _counts_rows(values: Values) -> bool:

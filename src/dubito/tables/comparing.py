@@ -1,5 +1,6 @@
 """Several methods on one table, with the same folds."""
 
+import functools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -7,9 +8,8 @@ from dataclasses import replace
 import torch
 
 from dubito.base.run import Run
-from dubito.errors import FitError, InputError, summarise
 from dubito.inference.posterior import NetworkPosterior
-from dubito.inference.ranking import Comparison, Trial
+from dubito.inference.ranking import FAILURES, Comparison, Trial, described
 from dubito.inference.stacking import Stacked
 from dubito.tables.encoding import Encoding
 from dubito.tables.fitting import Fitted, fit_table
@@ -32,18 +32,14 @@ def compare_table(
     run: Run,
 ) -> Comparison:
     """`table` has only rows with a target."""
-    fits: dict[str, tuple[Fitted, float]] = {}
-    failures = {}
-    for name in dict.fromkeys(methods):
-        started = time.perf_counter()
-        try:
-            recipe = Recipe.choose(len(table), encoding := encoding_for(name), name, effort)
-            if (name := recipe.name) not in fits:
-                fitted = fit_table(table, encoding, recipe, replace(run, label=f"{name}: "))
-                fits[name] = fitted, time.perf_counter() - started
-        except (RuntimeError, ValueError, MemoryError) as error:
-            ours = isinstance(error, InputError | FitError)
-            failures[name] = str(error) if ours else summarise(error)
+    tasks = {}
+    for name in methods:
+        name = Recipe.resolved(name, len(table))
+        task = functools.partial(_timed, table, encoding_for(name), name, effort)
+        tasks[name] = task, replace(run, label=f"{name}: ")
+    outcomes = dict(zip(tasks, run.each(list(tasks.values()), torch.device("cpu")), strict=True))
+    fits = {name: one for name, one in outcomes.items() if not isinstance(one, str)}
+    failures = {name: one for name, one in outcomes.items() if isinstance(one, str)}
     # All score the last rows of one order, but on a large table some score fewer.
     shared = min((fitted.scored for fitted, _ in fits.values()), default=0)
     trials = {
@@ -65,3 +61,16 @@ def compare_table(
     return replace(
         comparison, stacked=TablePosterior.around(stacked, first._encoding, first._sketch)
     )
+
+
+def _timed(
+    table: Table, encoding: Encoding, method: str, effort: str, run: Run
+) -> tuple[Fitted, float] | str:
+    started = time.perf_counter()
+    try:
+        fitted = fit_table(
+            table, encoding, Recipe.choose(len(table), encoding, method, effort), run
+        )
+    except FAILURES as error:
+        return described(error)
+    return fitted, time.perf_counter() - started

@@ -1,7 +1,7 @@
 """How a whole table is turned into tensors, the same way at fitting and ever after."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -12,7 +12,14 @@ from torch import Tensor
 from dubito.base.blend import Bend
 from dubito.errors import InputError
 from dubito.tables.columns import learn_feature
-from dubito.tables.features import CategoryFeature, DateFeature, Feature, NumberFeature, Scale
+from dubito.tables.features import (
+    CategoryFeature,
+    DateFeature,
+    Feature,
+    NumberFeature,
+    Scale,
+    Values,
+)
 from dubito.tables.landmarks import landmarks
 from dubito.tables.limits import MIN_ROWS
 from dubito.tables.notices import about_labels, about_set_aside
@@ -150,13 +157,15 @@ class Encoding:
 
     def inputs(self, table: Table) -> tuple[Tensor, Tensor]:
         """The network's inputs, and which rows are unlike those in training."""
-        inputs = np.empty((len(table), self.width), np.float32)
-        unfamiliar = np.zeros(len(table), bool)
-        for feature, place in zip(self.features, self.places, strict=True):
-            inputs[:, place], marks = feature.encode(feature.read(table)[0])
+        return self.of_values((feature.read(table)[0] for feature in self.features), len(table))
+
+    def of_values(self, columns: Iterable[Values], count: int) -> tuple[Tensor, Tensor]:
+        inputs, unfamiliar = np.empty((count, self.width), np.float32), np.zeros(count, bool)
+        for feature, place, values in zip(self.features, self.places, columns, strict=True):
+            inputs[:, place], marks = feature.encode(values)
             unfamiliar |= marks
         if self.novelty:
-            for start in range(0, len(table), _SAMPLE_ROWS):
+            for start in range(0, count, _SAMPLE_ROWS):
                 rows = slice(start, start + _SAMPLE_ROWS)
                 unfamiliar[rows] |= self.novelty.marks(inputs[rows])
         return torch.from_numpy(inputs), torch.from_numpy(unfamiliar)

@@ -141,11 +141,13 @@ class CategoryFeature:
     """One indicator for each common label, a gap being one of them. Others have none.
 
     Attributes:
+        spellings: Of each category, as the training table first had it.
         expects_new: Many training rows had a label of their own, so a new one is no surprise.
     """
 
     name: str
     categories: tuple[str, ...]
+    spellings: tuple[str, ...]
     expects_new: bool = False
 
     @property

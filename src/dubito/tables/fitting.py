@@ -1,8 +1,10 @@
 """Fitting a table, and scoring every row by draws that never saw it."""
 
+import functools
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -11,10 +13,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dubito import exact
+from dubito.base.checkpoints import digest
 from dubito.base.memory import require_memory
-from dubito.base.run import Run, seeded
+from dubito.base.randomness import seeded
+from dubito.base.run import Run
 from dubito.errors import InputError, TrustWarning
-from dubito.inference import unseen_checks
+from dubito.inference import identity, unseen_checks
 from dubito.inference.beliefs import Empirical
 from dubito.inference.draws import Draws
 from dubito.inference.flat_prior import FlatPrior
@@ -144,6 +148,10 @@ class Rows:
         )
         return cls(inputs[order], targets[order], lines, table.unit, last, encoding, recipe, device)
 
+    def checkpointed(self, run: Run, folder: Path) -> Run:
+        parts = {"data": digest([self.inputs, self.targets]), "settings": repr(self.recipe)}
+        return identity.checkpointed(run, folder, parts, self.device)
+
     def folds(self) -> tuple[Tensor, ...]:
         return torch.arange(len(self.targets)).tensor_split(FOLDS)
 
@@ -257,14 +265,17 @@ def _retrained_if_lost(ends: Draws, folded: Problem, recipe: Recipe, run: Run) -
 def _refit_by_fold(rows: Rows, run: Run) -> tuple[Posterior, list[HeldOut]]:
     """Cross-validation, then one more fit."""
     folds, fit = rows.folds(), _network_on if rows.recipe.hidden else _exact_on
-
-    def fitted(usable: Tensor, index: int) -> Posterior:
-        return fit(rows, usable, run.child("fit", index, label=f"{index + 1} of {len(folds) + 1}"))
-
-    # First, since it is the largest, and a refusal should come at once.
-    whole = fitted(torch.cat(folds), 0)
-    others = (torch.cat(folds[:i] + folds[i + 1 :]) for i in range(len(folds)))
-    return whole, [(fitted(usable, i + 1), folds[i]) for i, usable in enumerate(others)]
+    # The largest first, since a refusal should come at once.
+    parts = [torch.cat(folds), *(torch.cat(folds[:i] + folds[i + 1 :]) for i in range(len(folds)))]
+    tasks = [
+        (
+            functools.partial(fit, rows, usable),
+            run.child("fit", i, label=f"{i + 1} of {len(parts)}"),
+        )
+        for i, usable in enumerate(parts)
+    ]
+    whole, *others = run.each(tasks, rows.device)
+    return whole, list(zip(others, folds, strict=True))
 
 
 def _network_on(rows: Rows, usable: Tensor, run: Run) -> Posterior:

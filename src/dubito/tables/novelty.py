@@ -36,9 +36,10 @@ class Novelty:
             limit=float(f"{2 * np.quantile(distances, 0.999):.4g}"),
         )
 
+    @property
+    def matrix(self) -> NDArray[np.float64]:
+        return np.array([np.pad(row, (0, len(self.columns) - len(row))) for row in self.whitening])
+
     def marks(self, inputs: NDArray[np.float32]) -> NDArray[np.bool_]:
-        whitening = np.zeros((len(self.columns),) * 2)
-        for index, row in enumerate(self.whitening):
-            whitening[index, : index + 1] = row
         offsets = inputs[:, self.columns] - np.array(self.mean)
-        return np.square(offsets @ whitening.T).sum(1) > self.limit
+        return np.square(offsets @ self.matrix.T).sum(1) > self.limit

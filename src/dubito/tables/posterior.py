@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from dubito.base.run import seeded
+from dubito.base.randomness import seeded
 from dubito.checks import Check
 from dubito.errors import InputError
 from dubito.inference.posterior import Posterior

@@ -82,8 +82,7 @@ class Recipe:
             raise InputError(f"method is {method!r}. Choose from {['auto', 'mclmc', *_TITLES]}.")
         if effort not in _EFFORTS:
             raise InputError(f"effort is {effort!r}. Choose from {list(_EFFORTS)}.")
-        if method == "auto":
-            method = "sgmcmc" if rows > _MANY_ROWS else "mclmc"
+        method = cls.resolved(method, rows)
         if method in EXACT and is_number == (method == "logistic"):
             kind, other = ("a number", "linear") if is_number else ("classes", "logistic")
             raise InputError(f"--method {method} cannot predict {kind}. Try --method {other}.")
@@ -126,6 +125,10 @@ class Recipe:
             is_streamed=is_streamed,
             is_screened=is_screened,
         )
+
+    @staticmethod
+    def resolved(method: str, rows: int) -> str:
+        return method if method != "auto" else "sgmcmc" if rows > _MANY_ROWS else "mclmc"
 
     @property
     def is_chained(self) -> bool:

@@ -1,0 +1,115 @@
+"""Independent work on several processes, and data that are sharded over them."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import joblib
+import pytest
+import torch
+from distributed import Client, LocalCluster
+from problems import BRIEF, mlp, wave
+from torch import nn
+from torch.testing import assert_close
+
+import dubito as db
+from dubito.cli import main
+from dubito.tables import recipe
+
+pytestmark = pytest.mark.filterwarnings("ignore::dubito.errors.TrustWarning")
+MEMBERS = db.Ensemble(db.MAP(epochs=20, learning_rate=0.01), members=3)
+
+
+def results(**workers):
+    """Of chains on torch, chains in the kernel, members, a comparison and a sweep."""
+    torch.manual_seed(0)
+    data, test, options = wave(40), wave(20), {"likelihood": "gaussian", **workers}
+    plain, dropping = mlp(3, 4, 1), nn.Sequential(mlp(3, 4), nn.GELU(), nn.Dropout(0.1), mlp(4, 1))
+    fits = [
+        db.fit(m, data, method=one, **options)
+        for m, one in [(dropping, BRIEF), (plain, BRIEF), (dropping, MEMBERS)]
+    ]
+    compared = db.compare(plain, data, test, methods=[BRIEF, db.Laplace()], **options)
+    swept = db.studies.sweep(plain, data, test, values=[0.1], runs=2, method=BRIEF, **options)
+    nll = [entry.scores["nll"] for entry in compared.entries]
+    return [*(fit.draws.weights for fit in fits), torch.tensor(nll), swept.scores["nll"]]
+
+
+@pytest.fixture(scope="module")
+def alone():
+    return results(n_jobs=1)
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    options = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": 50}
+    with (
+        LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster,
+        Client(cluster) as client,
+    ):
+        yield client
+
+
+def test_two_processes_give_what_one_does(alone):
+    threads = torch.get_num_threads()
+    assert_close(results(n_jobs=2), alone, rtol=0, atol=0)
+    assert torch.get_num_threads() == threads
+
+
+def test_a_dask_cluster_gives_what_one_process_does(alone, cluster, tmp_path, monkeypatch):
+    with joblib.parallel_config(backend="dask"):
+        assert_close(results(), alone, rtol=0, atol=0)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(recipe._EFFORTS, "quick", (0.03, 0.1))
+    rows = [",".join(map(str, row)) for row in torch.column_stack(wave(100)).tolist()]
+    Path("t.csv").write_text("\n".join(["a,b,c,y", *rows]))
+    line = ["fit", "t.csv", "--target", "y", "--effort", "quick"]
+    assert main([*line, "--scheduler", cluster.scheduler.address]) == 0
+    assert main([*line, "--jobs", "2", "--out", "here.dubito"]) == 0
+    there, here = (db.load(name).predict("t.csv").outputs for name in ("t.dubito", "here.dubito"))
+    assert torch.equal(there, here)
+
+
+def test_killing_a_dask_worker_loses_nothing(cluster):
+    method, data, model = db.Ensemble(db.MAP(epochs=4000), members=4), wave(400), mlp(3, 16, 1)
+    expected, killed = db.fit(model, data, likelihood="gaussian", method=method, n_jobs=1), []
+    workers = cluster.run(os.getpid)
+
+    def kill_one_at_work():
+        while not (busy := [worker for worker, tasks in cluster.processing().items() if tasks]):
+            time.sleep(0.005)
+        os.kill(workers[busy[0]], signal.SIGKILL)
+        killed.append(busy[0])
+
+    threading.Thread(target=kill_one_at_work, daemon=True).start()
+    with joblib.parallel_config(backend="dask"):
+        found = db.fit(model, data, likelihood="gaussian", method=method)
+    assert killed
+    assert torch.equal(found.draws.weights, expected.draws.weights)
+
+
+def test_two_gloo_processes_agree_with_one():
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    command += [
+        "--rdzv-backend",
+        "c10d",
+        "--rdzv-endpoint",
+        "127.0.0.1:0",
+        "--local-addr",
+        "127.0.0.1",
+    ]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    script = Path(__file__).with_name("sharded.py")
+    done = subprocess.run(
+        [*command, script], env=os.environ | loopback, capture_output=True, text=True, timeout=400
+    )
+    assert done.stdout.count("agreed") == 2, done.stderr[-4000:]
+
+
+def test_a_shard_needs_a_process_group():
+    with pytest.raises(db.InputError, match="torchrun"):
+        db.fit(mlp(3, 1), db.Shard(wave(9)), likelihood="gaussian")
