@@ -73,8 +73,8 @@ def optimising(function, size, side, seed, trials):
             )
             noise, prior = db.likelihoods.Gaussian(noise_sd=0.02), db.priors.Normal(precision=4)
             posterior = db.fit(model, (inputs, y), likelihood=noise, method=SAMPLER, prior=prior)
-        rule = "thompson" if side == "network, Thompson" else "improvement"
-        options = {"goal": "min", "best": y.min().item(), "rule": rule, "seed": len(x)}
+        options = {"goal": "min", "seed": len(x)}
+        options |= {"rule": "thompson"} if "Thompson" in side else {"best": y.min().item()}
         rows = db.decisions.to_try(posterior, 3.5 * (candidates - 0.5), 2, **options).rows
         x = torch.cat([x, candidates[rows]])
     return function(x).min().item()
@@ -86,7 +86,7 @@ def cell(values):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--seeds", type=int, default=4)
     seeds = range(parser.parse_args().seeds)
     warnings.simplefilter("ignore", db.TrustWarning)
     print("| Labels chosen by | 20 | 40 | 60 | 100 |\n" + "|---" * 5 + "|")

@@ -1,3 +1,5 @@
+import gc
+
 import matplotlib
 import pytest
 import torch
@@ -6,6 +8,10 @@ from hypothesis import settings
 matplotlib.use("agg")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The libraries' million objects would be walked again and again.
 
 
 @pytest.fixture(autouse=True)

@@ -2,11 +2,12 @@ import math
 
 import pytest
 import torch
-from problems import BRIEF, as_given, labelled, mlp, wave
+from problems import BRIEF, as_given, labelled, mlp, verdicts, wave
 from torch import nn
 from torch.testing import assert_close
 
 import dubito as db
+from dubito.predictive.adjustments import Temperature
 from dubito.sklearn import BayesianRegressor
 
 brief = pytest.mark.filterwarnings("ignore::dubito.errors.TrustWarning")
@@ -17,6 +18,23 @@ def temperature(posterior):
     return posterior.checks[-1].value
 
 
+def test_calibration_does_not_hide_what_it_has_not_mended():
+    x, y = labelled(1000)
+    with pytest.warns(db.TrustWarning, match="face value"):
+        sets = db.calibrate(as_given("categorical", 3), (20 * x, y))
+    assert (verdicts(sets)["skill"], verdicts(sets)["calibration"]) == ("ok", "warn")
+    with pytest.warns(db.TrustWarning, match="found nothing"):
+        db.calibrate(as_given(UNIT), (x[:, :1], -x[:, 0]))
+
+
+def test_a_temperature_keeps_about_the_disagreement_of_scaled_draws():
+    logits = 6 * torch.randn(1, 100, 10) + 2 * torch.randn(50, 100, 10)
+    for value in (0.5, 2):
+        ours = Temperature(value)(db.Predictive(logits, "categorical")).epistemic.mean()
+        assert 0.5 < ours / db.Predictive(logits / value, "categorical").epistemic.mean() < 1.5
+
+
+@brief
 def test_the_temperature_of_logits_that_are_too_sure():
     data = torch.tensor([[3.0, 0]]).repeat(100, 1), (torch.arange(100) % 4 == 0).long()
     scaled = db.calibrate(as_given("categorical", 2), data, method="temperature")
@@ -38,6 +56,7 @@ def test_a_temperature_scales_the_mean_of_the_draws_and_keeps_their_disagreement
 
 
 @pytest.mark.parametrize(("likelihood", "width"), [(UNIT, 1), ("heteroscedastic", 2)])
+@brief
 def test_a_temperature_scales_the_noise_of_numbers(likelihood, width):
     x, y = torch.zeros(500, width), 3 * torch.randn(500)
     scaled = db.calibrate(as_given(likelihood, width), (x, y), method="temperature")
@@ -72,6 +91,7 @@ def test_the_conformal_set_of_nine_scores():
 
 
 @pytest.mark.parametrize("noise", ["heavy", "tied"])
+@brief
 def test_conformal_coverage_holds_under_a_wrong_noise_model_and_with_ties(noise):
     def rows(count):
         x = torch.randint(-3, 4, (count, 1)) / 10
@@ -86,6 +106,7 @@ def test_conformal_coverage_holds_under_a_wrong_noise_model_and_with_ties(noise)
     assert 0.775 < sum(held) / 200 < (0.825 if noise == "heavy" else 1.001)
 
 
+@brief
 def test_conformal_sets_keep_their_coverage_where_all_scores_tie():
     data = torch.zeros(50, 3), torch.arange(50) % 3
     assert db.calibrate(as_given("categorical", 3), data).predict(data[0]).prediction_set(0.5).all()

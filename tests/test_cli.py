@@ -79,7 +79,7 @@ def printed_score(text, name):
 def test_fit_reports_and_its_scores_hold_on_new_rows(fitted, run):
     assert fitted.stderr == ""
     assert "engine: fused" in fitted.stdout
-    assert fitted.stdout.count("  ok  ") == 6
+    assert fitted.stdout.count("  ok  ") == 7
     status, out, _ = run("evaluate houses.dubito new.csv --json")
     scores, (new, law) = json.loads(out), houses(1000, 1)
     best = -law.logpdf(new["price"]).mean()
@@ -201,7 +201,7 @@ def test_scores_come_from_unseen_rows(method, folder, run):
     table.with_columns(y=pl.col("column_0") > 0).drop("column_0").write_csv(folder / "noise.csv")
     _, out, err = run(f"fit noise.csv --target y --method {method} --effort quick")
     assert printed_score(out, "accuracy") < 0.65
-    assert "found nothing in these columns" in err
+    assert "found nothing in these inputs" in err
     assert db.evaluate(db.load("noise.dubito"), "noise.csv")["accuracy"] > (
         0.9 if method == "mclmc" else 0.45
     )
@@ -212,7 +212,8 @@ def test_one_wild_target_is_named_and_strands_no_chain(folder, run):
     x = rng.normal(size=300)
     y = np.where(np.arange(300) == 40, 99999, 10 * x + rng.normal(size=300))
     pl.DataFrame({"x": x, "y": y}).write_csv(folder / "wild.csv")
-    assert "line 42 " in run("fit wild.csv --target y --effort quick")[2]
+    (warning,) = run("fit wild.csv --target y --effort quick")[2].splitlines()
+    assert "line 42 " in warning
     p = db.load("wild.dubito").predict("wild.csv")
     assert p.likelihood.log_prob(p.outputs, torch.tensor(y)).mean(1).min() > -100
 

@@ -158,6 +158,7 @@ def test_a_strange_combination_of_usual_values_is_unfamiliar(rng):
 def test_spellings_of_a_label_share_one_key():
     spellings = pl.Series(["Yes", " yes. ", "ＹＥＳ", "U.S.", "1.0", ".", "O’Neil", "O'Neil"])
     assert cells.labels(spellings).to_list() == ["yes"] * 3 + ["u.s.", "1", ".", "o'neil", "o'neil"]
+    assert cells.labels(pl.Series(["01234", "1234"])).n_unique() == 1
 
 
 @pytest.mark.parametrize("kind", ["number", "class"])

@@ -79,6 +79,11 @@ def test_a_batch_has_no_near_duplicates():
     assert candidates[decisions.to_try(gp, candidates, 2, best=1).rows].std() > 1
 
 
+def test_a_batch_to_try_has_no_copies(line):
+    rows = decisions.to_try(line, torch.tensor([[1.0], [2.0], [4.0]] * 3), 3).rows
+    assert sorted((rows % 3).tolist()) == [0, 1, 2]
+
+
 @brief
 def test_the_chance_of_a_class_can_be_the_goal():
     posterior = db.fit(nn.Linear(3, 3), labelled(200), likelihood="categorical", method=db.MCLMC())

@@ -49,6 +49,8 @@ def trained(name):
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("name", CASES)
 def test_a_fit_on_the_gpu_keeps_the_models_quality_and_loads_on_the_cpu(name, method, tmp_path):
+    if (name, method) == ("float64_collinear", "dropout"):
+        pytest.skip("a single linear layer has no inputs to drop but the data")
     case = trained(name)
     model, state = copy.deepcopy(case.model).cuda(), torch.cuda.get_rng_state()
     inputs, _ = zoo.split_batch(next(iter(case.test)))
@@ -157,6 +159,15 @@ def test_studies_and_decisions_on_the_gpu(tmp_path):
     db.report(posterior, (x, y), tmp_path / "r.html")
 
 
+@pytest.mark.parametrize("method", ["mclmc", "nuts", "sgmcmc", "vi", "swag"])
+def test_a_checkpoint_on_the_gpu(method, tmp_path):
+    model, data = mlp(3, 8, 1).cuda(), wave(40)
+    options = {"likelihood": "gaussian", "method": METHODS[method], "checkpoint": tmp_path}
+    whole = db.fit(model, data, **options)
+    max(tmp_path.glob("*.state"), key=lambda path: path.stat().st_mtime_ns).unlink()
+    assert torch.equal(db.fit(model, data, **options).draws.weights, whole.draws.weights)
+
+
 def test_exact_models_and_optimisers_on_the_gpu():
     x, y = (part.cuda() for part in wave(60))
     for fit in (db.exact.linear_regression, db.exact.gaussian_process):
@@ -188,4 +199,6 @@ def test_the_command_on_the_gpu(method, tmp_path, capsys, monkeypatch):
     assert main(line.split()) == 0
     assert "engine: fused" not in capsys.readouterr().out
     assert main(["predict", "t.dubito", "t.csv", "--device", "cuda", "--out", "p.csv"]) == 0
-    assert db.evaluate(db.load("t.dubito"), "t.csv")["rmse"] < 0.4
+    assert main([*line.split()[:-4], "--out", "cpu.dubito"]) == 0
+    gpu, cpu = (db.evaluate(db.load(f"{name}.dubito"), "t.csv")["rmse"] for name in ("t", "cpu"))
+    assert gpu < min(1.3 * cpu, y.std())

@@ -157,7 +157,8 @@ def test_validation_data_mend_an_overfitted_model():
     model, train, held_out, test = mlp(3, 64, 1), wave(40, 0.5), wave(300, 0.5), wave(1000, 0.5)
     broad = {"likelihood": db.likelihoods.Gaussian(noise_sd=0.01), "prior": db.priors.Normal()}
     model.load_state_dict(db.fit(model, train, method=db.MAP(), **broad).sample(1)[0])
-    tuned = db.fit(model, train, likelihood="gaussian", validation=held_out)
+    with pytest.warns(db.TrustWarning, match="always predicting the mean"):
+        tuned = db.fit(model, train, likelihood="gaussian", validation=held_out)
     plain = db.fit(model, train, likelihood="gaussian", method=db.MAP(epochs=0))
     scores = db.evaluate(tuned, test)
     assert scores["nll"] < 2 < db.evaluate(plain, test)["nll"]
@@ -262,6 +263,7 @@ def test_a_backbone_runs_once_where_that_changes_nothing(outputs, leaves_a_note)
     assert (len(calls) == 1) != leaves_a_note
 
 
+@pytest.mark.filterwarnings("ignore:.*always predicting the mean")  # True of 30 rows.
 @pytest.mark.parametrize(("rows", "most"), [(30, 2), (500, 0.7)])
 def test_a_model_that_learned_its_rows_by_heart_warns_and_stays_useful(rows, most):
     model, (x, y), test = mlp(3, 128, 128, 1, activation=nn.ReLU), wave(rows, 0.3), wave(1000, 0.3)

@@ -214,7 +214,12 @@ def test_a_workbook_keeps_all_digits_and_leading_zeros(table_of):
         (CLEAN.replace(",18000.5", ""), "line 6: 4 cells"),
         (CLEAN[:-16], "line 25: 3 cells"),
         (CLEAN.replace("Bern", '"Bern', 2), "line 3.*quote"),
-        (CLEAN.replace("\n4.25", "\n#DIV/0!"), '"#DIV/0!" is not a number.*--drop'),
+        (CLEAN.replace("\n4.25", "\nabout 4"), '"about 4" is not a number.*--drop'),
+        (CLEAN.replace(",18000.5", ",$1.8M"), r'"\$1.8M" differs'),
+        (CLEAN.replace("\n4.25", '\n"4.25').replace("\n8.25", '\n8.25"'), "line 6.*whole rows"),
+        (text(below=[["", "", "", "", "248412"]]), "line 26.*row of totals"),
+        ("size;price\n" + "".join(f"{i}.125;{i}\n0;1\n" for i in range(1, 9)), "--decimal"),
+        (text(sold=lambda d: f"{d:%y-%m-%d}"), "start or end with its year"),
         ('{"price": 1}\n{"price": \n', "line 2 is not valid JSON"),
         (b"PK\x03\x04rest", "no workbook"),
         (b"PAR1 and so on", "as Parquet"),
@@ -244,6 +249,44 @@ def test_what_is_ambiguous_names_its_flag_and_is_remembered(table_of):
     encoding, _ = Encoding.learn(table_of(content, decimal=",", dates="month-first"), "price")
     size, sold = (feature.read(table_of(content))[0] for feature in encoding.features)
     assert (size[0], sold[1] - sold[0]) == (1.125, 31)
+
+
+@pytest.mark.parametrize(
+    ("training", "new", "expected"),
+    [
+        ("decimal commas", '{"size": 12.125}', 12.125),
+        ("decimal commas", "size,x\n12.125,1", 12.125),
+        ("decimal commas", workbook([["size", "x"], [12.125, 1]]), 12.125),
+        ("crlf", "size;x\n12,125;1", 12.125),
+        ("crlf", "size,x\n$ -,1", 0),
+        ("crlf", "size,x\n#DIV/0!,1", np.nan),
+    ],
+    ids=lambda _: "",
+)
+def test_a_new_number_is_read_on_the_training_tables_scale(table_of, training, new, expected):
+    size = Encoding.learn(table_of(SAME[training]), "price")[0].features[0]
+    np.testing.assert_equal(size.read(table_of(new, ["size"]))[0], [expected])
+    with pytest.raises(db.InputError, match="has a unit"):
+        size.read(table_of("size,x\n$5k,1", ["size"]))
+
+
+def test_a_percentage_does_not_depend_on_the_rows_beside_it(table_of):
+    size = Encoding.learn(table_of(text(size=lambda v: v / 24)), "price")[0].features[0]
+    assert size.read(table_of("size,x\n1%,1", ["size"]))[0] == 0.01
+
+
+@pytest.mark.parametrize("last", ["Average,4,1", "Mean Girls,4,1", "New York,,"])
+def test_a_last_row_that_may_be_data_is_kept(table_of, last):
+    assert len(table_of(f"a,b,price\nGood,3,1\n{last}\n")) == 2
+
+
+def test_two_digit_years_and_dotted_dates_follow_their_column():
+    births = read_table({"x": ["1.13.41", "1.1.98"]})
+    expected = [
+        datetime.date(*day) - datetime.date(1970, 1, 1) for day in ((1941, 1, 13), (1998, 1, 1))
+    ]
+    assert dates.read(births, "x")[0].tolist() == [span.days for span in expected]
+    assert dates.read(births.rows(slice(1)), "x", near=0)[0] == expected[0].days
 
 
 def test_a_share_is_not_taken_for_a_percentage(table_of):
@@ -303,7 +346,7 @@ def test_dressed_numbers_are_read_exactly(cents, marks, dress, negative):
 
 
 @given(
-    st.lists(st.datetimes(datetime.datetime(1969, 1, 1), datetime.datetime(2068, 1, 1))),
+    st.lists(st.datetimes(datetime.datetime(1969, 1, 1), datetime.datetime(2034, 1, 1))),
     st.sampled_from(
         ["%Y-%m-%d", "%d/%m/%Y", "%m/%d/%y", "%d.%m.%Y", "%d-%b-%y", "%B %d, %Y", "%Y/%m/%d"]
     ),

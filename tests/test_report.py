@@ -17,6 +17,7 @@ from torch import nn
 
 import dubito as db
 from dubito.cli import main
+from dubito.sklearn import BayesianClassifier
 
 HOSTILE = "<img src=x onerror=alert(1)> $x^{$ 東京"
 
@@ -77,6 +78,16 @@ def test_a_report_says_when_its_rows_are_the_training_rows(folder):
     for data, seen in (("train.csv", True), ("new.csv", False)):
         run("report", folder / "number.dubito", folder / data, "--out", folder / "r.html")
         assert ("flatter the model" in (folder / "r.html").read_text("utf-8")) == seen
+    with pytest.raises(db.InputError, match="Calibrate on others"):
+        db.calibrate(db.load(folder / "number.dubito"), folder / "train.csv")
+
+
+def test_rows_that_often_recur_are_not_taken_for_training_rows(tmp_path):
+    rng = np.random.default_rng(0)
+    x, y = rng.integers(2, size=(300, 2)), rng.random(300) < 0.1
+    model = BayesianClassifier("logistic").fit(x, x[:, 0] ^ y).posterior_
+    db.report(model, {"x0": x[:, 0], "x1": x[:, 1], "target": 1 - x[:, 0]}, tmp_path / "r.html")
+    assert "Do not rely" in (tmp_path / "r.html").read_text("utf-8")
 
 
 @pytest.mark.filterwarnings("ignore::dubito.errors.TrustWarning")
@@ -135,9 +146,10 @@ def test_suggest_finds_the_unusual_and_the_heaviest(folder, monkeypatch):
 
     unusual = suggested("number.dubito", "pool.csv")["bill_depth_mm"] == 40
     assert unusual.to_list() == [True, False, False]
+    new.drop_nulls().write_csv(folder / "whole.csv")  # A row with gaps could be anything.
     for rule in ("improvement", "thompson"):
-        heavy = suggested("number.dubito", "new.csv", "--goal", "max", "--rule", rule)
+        heavy = suggested("number.dubito", "whole.csv", "--goal", "max", "--rule", rule)
         assert heavy["body_mass_g"].min() > 5000
-    assert suggested("number.dubito", "new.csv", "--goal", "min")["prediction"][0] < 3500
+    assert suggested("number.dubito", "whole.csv", "--goal", "min")["prediction"][0] < 3500
     likely = suggested("class.dubito", "new.csv", "--goal", "max", "--label", "chinstrap")
     assert set(likely["species"]) == {"Chinstrap"}

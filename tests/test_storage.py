@@ -115,6 +115,18 @@ def test_ones_own_code_is_passed_again(tmp_path):
     )
 
 
+def test_a_kill_during_saving_leaves_the_old_file(saved):
+    _, path = saved
+    old = path.read_bytes()
+    code = (
+        "import os, sys, pathlib; from dubito.base.files import replacing\n"
+        "with replacing(pathlib.Path(sys.argv[1])) as file:\n"
+        "    file.write(b'half'); file.flush(); os.kill(os.getpid(), 9)"
+    )
+    assert subprocess.run([sys.executable, "-c", code, path]).returncode == -9
+    assert path.read_bytes() == old
+
+
 def test_a_failed_save_leaves_the_old_file_and_nothing_else(saved, monkeypatch):
     posterior, path = saved
     path.write_bytes(b"old")

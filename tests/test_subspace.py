@@ -91,6 +91,13 @@ def test_validation_chooses_a_temperature_at_least_as_good_as_the_start(basis):
     assert db.evaluate(tuned, wave(500))["nll"] < 0.1
 
 
+def test_inferred_noise_and_validation_go_together():
+    data, method = wave(100), db.Subspace(epochs=10, likelihood_temperature=20)
+    model = trained_mlp(data, 3, 8, 1)
+    posterior = db.fit(model, data, likelihood="gaussian", method=method, validation=wave(100))
+    assert verdicts(posterior)["point_estimate"] == "ok"
+
+
 def test_a_temperature_far_too_high_draws_a_warning():
     data = wave(200)
     method = db.Subspace(basis="random", likelihood_temperature=1e6, prior_sd=10)

@@ -69,6 +69,18 @@ def test_all_estimates_of_the_evidence_are_exact_for_the_true_posterior():
 
 
 @brief
+def test_the_collectors_average_is_torchs():
+    model = nn.Linear(3, 2)
+    collector, theirs = db.optim.SWAGCollector(model), torch.optim.swa_utils.AveragedModel(model)
+    for _ in range(3):
+        model.reset_parameters()
+        collector.collect()
+        theirs.update_parameters(model)
+    last = model.weight.clone()
+    torch.testing.assert_close(collector.averaged().state_dict(), theirs.module.state_dict())
+    assert torch.equal(model.weight, last)
+
+
 def test_the_collector_in_a_users_loop_gives_the_same_posterior_across_a_checkpoint():
     model, (x, y) = mlp(3, 4, 1).double(), wave(30)
     in_order = torch.arange(30).view(3, 10).tolist()

@@ -21,6 +21,7 @@ from dubito.cli import main
 from dubito.tables import recipe
 
 pytestmark = pytest.mark.filterwarnings("ignore::dubito.errors.TrustWarning")
+TUNED = db.NUTS(chains=2, draws=8, warmup=40, max_depth=3, epochs=5)
 MEMBERS = db.Ensemble(db.MAP(epochs=20, learning_rate=0.01), members=3)
 
 
@@ -31,7 +32,7 @@ def results(**workers):
     plain, dropping = mlp(3, 4, 1), nn.Sequential(mlp(3, 4), nn.GELU(), nn.Dropout(0.1), mlp(4, 1))
     fits = [
         db.fit(m, data, method=one, **options)
-        for m, one in [(dropping, BRIEF), (plain, BRIEF), (dropping, MEMBERS)]
+        for m, one in [(dropping, BRIEF), (plain, TUNED), (dropping, MEMBERS)]
     ]
     compared = db.compare(plain, data, test, methods=[BRIEF, db.Laplace()], **options)
     swept = db.studies.sweep(plain, data, test, values=[0.1], runs=2, method=BRIEF, **options)

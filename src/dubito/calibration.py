@@ -1,6 +1,7 @@
 """`calibrate`: correcting a posterior on rows that it has never seen."""
 
 import math
+import warnings
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -9,14 +10,15 @@ from torch import Tensor
 
 from dubito.base.shards import Shard
 from dubito.checks import Check, judge, warn_of
-from dubito.errors import InputError
+from dubito.errors import InputError, TrustWarning
+from dubito.inference import unseen_checks
 from dubito.inference.posterior import Posterior, as_posterior
 from dubito.predictive import Predictive, classes
 from dubito.predictive.adjustments import Adjustment, Conformal, Temperature
 
 _FEW, _WIDEST = 50, 100.0
 #: These judged the posterior as it was.
-_OUTDATED = ("coverage", "calibration", "point_estimate", "conformal")
+_OUTDATED = ("skill", "coverage", "width", "calibration", "point_estimate", "conformal")
 
 
 def calibrate(
@@ -37,6 +39,8 @@ def calibrate(
     kept = tuple(one for one in earlier if isinstance(one, Temperature))
     if method == "temperature" and len(kept) < len(earlier):
         raise InputError("a temperature would void the conformal guarantee. Scale first.")
+    if posterior._has_seen(data):
+        raise InputError("the model was fitted to many of these rows. Calibrate on others.")
     posterior = replace(posterior, _adjustments=kept)
     found: Adjustment
     if method == "conformal":
@@ -50,9 +54,16 @@ def calibrate(
         found, check, count = _best_temperature(posterior, data)
     if not count:
         raise InputError("there is nothing to calibrate on: every label is ignored.")
-    warn_of([check])
+    posterior = replace(posterior, _adjustments=(*kept, found))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", TrustWarning)  # Of too few values, as the check says.
+        values = posterior._pointwise(data)
+    other = "temperature" if method == "conformal" else "conformal"
+    fresh = [*unseen_checks.of(values, None, f'Try method="{other}".'), check]
+    fresh = [one for one in fresh if one.name != "width" or method == "temperature"]
+    warn_of(fresh)
     checks = [one for one in posterior.checks if one.name not in (*_OUTDATED, check.name)]
-    return replace(posterior, _adjustments=(*kept, found), checks=(*checks, check))
+    return replace(posterior, checks=(*checks, *fresh))
 
 
 def _best_temperature(posterior: Posterior, data: Any) -> tuple[Temperature, Check, int]:

@@ -115,10 +115,12 @@ def to_try(
     seed = whole_number("seed", seed, at_least=0)
     if rule not in ("improvement", "thompson"):
         raise InputError(f'rule is {rule!r}. Choose "improvement" or "thompson".')
+    if rule == "thompson" and best is not None:
+        raise InputError("Thompson sampling has no value to beat. Leave best out.")
     p = _uncertain(posterior, candidates, "to_try")
     values, count = sign * _values(p, label), min(count, len(p))
-    chosen: list[int] = []
     if rule == "thompson":
+        chosen: list[int] = []
         order = torch.randperm(len(values), generator=torch.Generator().manual_seed(seed))
         draws = order[torch.arange(count) % len(order)]
         for draw in values[draws]:
@@ -130,16 +132,7 @@ def to_try(
     own = (values - bar).clamp_min(0).mean(0)
     if not p.is_classes:  # Which is exact for an exact model.
         own = expected_improvement(posterior.predict(candidates), sign * bar, goal=goal).flatten()
-    bars = values.new_full((len(values), 1), bar)
-    for _ in range(count):
-        gaps = values - bars
-        worth = (gaps.clamp_min(0).mean(0) if chosen else own.double()).log()
-        worth[chosen] = -math.inf
-        if worth.max() == -math.inf:  # No draw improves anywhere, so go by a Gaussian's tail.
-            worth = _log_improvement(gaps.mean(0), gaps.std(0, correction=0)).clamp_min(-1e300)
-            worth[chosen] = -math.inf
-        chosen.append(int(worth.argmax()))
-        bars = bars.maximum(values[:, chosen[-1], None])
+    chosen = _improving_together(values - bar, own.double().cpu(), count)
     return Suggestions(torch.tensor(chosen), own[chosen].cpu())
 
 
@@ -193,6 +186,25 @@ def deferral(posterior: Posterior, data: Any) -> Deferral:
     return Deferral._of(values["uncertainty"], values["squared_error"], "mean squared error")
 
 
+def _improving_together(gaps: Tensor, own: Tensor, count: int) -> list[int]:
+    """Greedily, from each draw's gap to the bar and each candidate's own expected improvement."""
+    patterns = torch.nn.functional.normalize((gaps - gaps.mean(0)).T, dim=1, eps=1e-300)
+    tails = _log_improvement(gaps.mean(0), gaps.std(0, correction=0)).clamp_min(-1e200)
+    gains, alike, chosen = own, torch.zeros_like(own), list[int]()
+    for _ in range(count):
+        alike[chosen] = 2
+        # Copies of a chosen row come last. Rounding alone would give them some gain.
+        places = (alike < 1 - 1e-6).nonzero()[:, 0]
+        places = places if len(places) else (alike < 2).nonzero()[:, 0]
+        # Where no draw gains any more, the unlike ones are taken.
+        worth = gains if gains[places].any() else tails + (1 - alike).clamp_min(1e-300).log()
+        chosen.append(int(places[worth[places].argmax()]))
+        gaps = gaps - gaps[:, chosen[-1], None].clamp_min(0)
+        gains = gaps.clamp_min(0).mean(0)
+        alike = alike.maximum((patterns @ patterns[chosen[-1]]).clamp_min(0).square())
+    return chosen
+
+
 def _to_beat(posterior: Posterior, predictions: Tensor, goal: Goal) -> float:
     """The best training value owes much to its noise, and often no prediction can beat it."""
     low, high = posterior._range or (-math.inf, math.inf)
@@ -203,10 +215,10 @@ def _to_beat(posterior: Posterior, predictions: Tensor, goal: Goal) -> float:
 
 def _uncertain(posterior: Posterior, candidates: Any, name: str) -> Predictive:
     p = as_posterior(posterior, name)._functions(candidates)
-    if len(p.outputs) < 2:
-        raise InputError(f"{name} needs a posterior's draws, and this is a point estimate.")
     if not len(p):
         raise InputError("there are no candidates.")
+    if (p.outputs == p.outputs[:1]).all():
+        raise InputError("choosing needs draws that differ, and this is a point estimate.")
     return p
 
 

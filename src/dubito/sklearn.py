@@ -25,6 +25,7 @@ from dubito.errors import InputError
 from dubito.loading import restored
 from dubito.predictive import Predictive
 from dubito.tables import frames
+from dubito.tables.columns import IDENTIFIER
 from dubito.tables.encoding import Encoding
 from dubito.tables.fitting import fit_table
 from dubito.tables.limits import MIN_ROWS
@@ -95,8 +96,10 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         while target.casefold() in map(str.casefold, columns):
             target += " (y)"
         table = read_table(columns | {target: y})
-        # Nothing is known of an array's columns, so none is taken for an identifier.
-        keep = () if hasattr(self, "feature_names_in_") else list(columns)
+        # Nobody may read the notices, so only its name makes a number an identifier here.
+        keep = [
+            c.name for c in table.cells if c.dtype.is_numeric() and not IDENTIFIER.search(c.name)
+        ]
         encoding, notices = Encoding.learn(
             table, target, task, keep=keep, plain=self.method in EXACT
         )
@@ -113,6 +116,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         """Frames keep their types, and are matched by name once they have been fitted by name."""
         if not fitting:
             check_is_fitted(self)
+        X = X.collect() if hasattr(X, "collect_schema") and hasattr(X, "collect") else X
         if hasattr(X, "columns"):
             names, cells = frames.frame_cells(X)
             if len(set(names)) < len(names):
@@ -184,6 +188,8 @@ class BayesianClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
 
     def fit(self, X: Any, y: Any) -> Self:
         name, y = getattr(y, "name", None), _one_column(y, None)
+        if y.dtype == object and any(label is None for label in y):
+            raise InputError("y holds None. Leave out the rows that have no class.")
         check_classification_targets(y)
         classes, codes = np.unique(y, return_inverse=True)
         if len(classes) < 2:

@@ -165,7 +165,9 @@ def suggest(
     table = encoding.matched(read_table(candidates, encoding.names, flags.reading()))
     posterior = dataclasses.replace(posterior, _encoding=encoding.adapted(table))
     printing.notes(table.notices)
-    if best is None and goal != "learn":  # One bar for all the heats below.
+    if (
+        best is None and goal != "learn" and rule == "improvement"
+    ):  # One bar for all the heats below.
         pieces = posterior._pieces(*posterior._encoded(table))
         means = torch.cat([p.mean if place is None else p.probs[:, place] for p, _ in pieces])
         best = decisions._to_beat(posterior, means, goal)

@@ -1,6 +1,7 @@
 """What `fit` returns."""
 
 import html
+import itertools
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -33,7 +34,7 @@ from dubito.predictive.scores import Pointwise, pointwise
 
 _RESOLVED = ("class_dim", "shift_labels")
 _SCORED_OUTPUTS = 2**20
-_ON_UNSEEN_ROWS = ("coverage", "calibration", "conformal", "temperature", "stacking")
+_ON_UNSEEN_ROWS = ("coverage", "calibration", "stacking")
 
 
 class DescriptionLength(NamedTuple):
@@ -158,6 +159,10 @@ class Posterior(ABC):
         """Of the training targets, where it is known."""
         return None
 
+    def _has_seen(self, data: Any) -> bool:
+        """Are many of these rows known to be among those that it was fitted to?"""
+        return False
+
     def _adjusted(self, predictive: Predictive) -> Predictive:
         for adjustment in self._adjustments:
             predictive = adjustment(predictive)
@@ -278,8 +283,13 @@ class NetworkPosterior(Posterior):
 
     def _on(self, data: Any) -> Iterator[tuple[Predictive, Tensor]]:
         data = data if isinstance(data, Data) else Data(data, self.network.placement)
-        with seeded(0, self.network.placement.device):
-            yield from self._predictions(data)
+        pairs = self._predictions(data)
+        for index in itertools.count():
+            # Not around the yield: the caller may fail, and leave this generator waiting.
+            with seeded(index, self.network.placement.device):
+                if (pair := next(pairs, None)) is None:
+                    return
+            yield pair
 
     def _predictions(self, data: Iterable[Batch]) -> Iterator[tuple[Predictive, Tensor]]:
         rows = 0

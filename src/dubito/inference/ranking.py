@@ -51,8 +51,8 @@ class Entry:
 
     @property
     def is_tied(self) -> bool:
-        """With the best: within two standard errors."""
-        return self.behind <= 2 * self.error
+        """With the best: within two standard errors, or too near to matter."""
+        return self.behind <= max(2 * self.error, 0.002)
 
 
 @dataclass(frozen=True, repr=False, eq=False)

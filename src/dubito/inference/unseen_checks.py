@@ -16,7 +16,7 @@ _MIN_VALUES = 8
 
 def of(values: Pointwise, point: Pointwise | None, remedy: str) -> list[Check]:
     """`point` has the same rows' values under a point estimate."""
-    checks = [*skill(values), calibration(values, remedy)]
+    checks = [*skill(values), calibration(values, remedy), *width(values)]
     return checks + (against_the_point(values, point) if point else [])
 
 
@@ -33,6 +33,10 @@ def skill(values: Pointwise) -> list[Check]:
         _, kinds, counts = (columns + len(sizes) * targets).unique(False, True, True)
         constant = -(counts[kinds] / sizes[columns]).log().sum()
         ratio = (values["nll"].sum() / constant).item() if constant else None
+        if ratio and ratio >= 1:  # Overconfidence ruins the NLL, but not the Brier score.
+            ratio = min(
+                ratio, (values["brier"].sum() / (1 - counts[kinds] / sizes[columns]).sum()).item()
+            )
         baseline = "guessing by how common each class is"
     if ratio is None or len(targets) < _MIN_VALUES:
         return []
@@ -75,6 +79,16 @@ def calibration(values: Pointwise, remedy: str) -> Check:
     )
 
 
+def width(values: Pointwise) -> list[Check]:
+    """Intervals that hold everything because they say nothing. Listed only when it warns."""
+    if "variance" not in values or len(values["variance"]) < 20:
+        return []
+    ratio = (values["variance"].median() / values["squared_error"].mean()).sqrt().item()
+    finding = f"The predicted sd is {ratio:.2g} times the typical error on unseen rows."
+    remedy = "The intervals are far wider than they need be. db.calibrate can narrow them."
+    return [judge("width", ratio, finding, remedy, warn=True)] if ratio > 10 else []
+
+
 def against_the_point(values: Pointwise, point: Pointwise) -> list[Check]:
     gains = (point["nll"] - values["nll"]).clamp(-1e6, 1e6).nan_to_num(0)
     if len(gains) < _MIN_VALUES or not gains.any():
@@ -85,8 +99,8 @@ def against_the_point(values: Pointwise, point: Pointwise) -> list[Check]:
         judge(
             "point_estimate",
             gain,
-            f"On unseen rows its NLL is {abs(gain):.2g} ± {error:.2g} {side} than that of the "
-            "point estimate, one plain network.",
+            f"It predicts unseen rows {side} than the point estimate, one plain network, "
+            f"by {abs(gain):.2g} ± {error:.2g} in NLL.",
             "The uncertainty costs more than it gives. Compare methods, with their defaults.",
             warn=gain < -2.5 * _SLACK - 2.5 * error,
         )

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dubito.base.memory import require_memory
 from dubito.base.run import Run
-from dubito.checks import Check, worst_of_each
+from dubito.checks import Check
 from dubito.errors import FitError
 from dubito.inference import diagnostics
 from dubito.inference.beliefs import Empirical
@@ -28,9 +28,10 @@ from dubito.methods.method import Method
 class Sampled:
     #: `(chains, draws, K)`.
     positions: Tensor
-    checks: Sequence[Check] = ()
     #: `(chains, draws)` each, under ArviZ's names.
     statistics: Mapping[str, Tensor] = field(default_factory=dict)
+    #: `(chains, steps)` each, for `_step_checks`.
+    readings: Sequence[Tensor] = ()
 
 
 class _Part(NamedTuple):
@@ -38,8 +39,8 @@ class _Part(NamedTuple):
 
     starts: Draws
     kept: Draws
-    checks: Sequence[Check]
     statistics: Mapping[str, Tensor]
+    readings: Sequence[Tensor]
     engine: str
 
 
@@ -68,6 +69,10 @@ class ChainMethod(Method):
     @abstractmethod
     def _sample(self, target: Target, position: Tensor, draws: int, run: Run) -> Sampled: ...
 
+    def _step_checks(self, readings: Sequence[Tensor], size: int) -> list[Check]:
+        """On all the chains, wherever each ran."""
+        return []
+
     def _require_size(self, size: int) -> None:
         """Refuse a number of coordinates that the sampler cannot work with."""
 
@@ -77,7 +82,7 @@ class ChainMethod(Method):
     def _fit(self, problem: Problem, run: Run) -> NetworkPosterior:
         count, size = problem.count("chains", self.chains, default=4), problem.network.layout.size
         flat, draws = problem.flat_prior(), self.draws or self._default_draws(size)
-        self._require_size(flat.size + problem.starts.log_noise.shape[1])
+        self._require_size(coordinates := flat.size + problem.starts.log_noise.shape[1])
         require_memory(
             count * (draws + 160) * size * problem.starts.weights.element_size(),
             problem.network.placement.device,
@@ -101,7 +106,8 @@ class ChainMethod(Method):
         else:
             parts = [self._run(problem, starts, draws, run)]
         kept = Draws.join([part.kept for part in parts])
-        checks = list(worst_of_each(check for part in parts for check in part.checks))
+        readings = [torch.cat(each) for each in zip(*(p.readings for p in parts), strict=True)]
+        checks = self._step_checks(readings, coordinates)
         statistics = {n: torch.cat([p.statistics[n] for p in parts]) for n in parts[0].statistics}
         if problem.row_weights is None:  # Otherwise the chains do not sample one posterior.
             checks += diagnostics.of_chains(problem, kept, count)
@@ -148,4 +154,4 @@ class ChainMethod(Method):
         sampled = self._sample(target, position, draws, run)
         buffers = {name: own.repeat_interleave(draws, 0) for name, own in starts.buffers.items()}
         kept = target.draws(sampled.positions.flatten(0, 1), buffers)
-        return _Part(starts, kept, sampled.checks, sampled.statistics, target.engine)
+        return _Part(starts, kept, sampled.statistics, sampled.readings, target.engine)

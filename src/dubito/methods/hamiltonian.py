@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -72,11 +73,10 @@ class _Leapfrogging(ChainMethod):
             "n_steps": steps.sum(2),
             "step_size": tuning.step_size[:, None].expand(-1, draws),
         }
-        return Sampled(
-            own.kept, self._path_checks(acceptance.flatten(1), diverged, target.size), statistics
-        )
+        return Sampled(own.kept, statistics, [acceptance.flatten(1), diverged.flatten(1)])
 
-    def _path_checks(self, acceptance: Tensor, diverged: Tensor, size: int) -> list[Check]:
+    def _step_checks(self, readings: Sequence[Tensor], size: int) -> list[Check]:
+        acceptance, diverged = readings
         remedy = (
             "Leave step_size to be tuned."
             if self.step_size

@@ -1,6 +1,7 @@
 """Warm-started chains of microcanonical Langevin Monte Carlo."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -73,7 +74,7 @@ class MCLMC(ChainMethod):
             )
             positions, errors = adaptation.draw(chains, draws, thin, energy_variance=aim, show=show)
         diverging = errors.isnan().unflatten(1, (draws, thin)).any(2).float()
-        return Sampled(positions, self._step_checks(errors, target.size), {"diverging": diverging})
+        return Sampled(positions, {"diverging": diverging}, [errors])
 
     def _started(self, target: Target, position: Tensor, run: Run) -> Chains:
         ones, root = position.new_ones(len(position), dtype=torch.float64), math.sqrt(target.size)
@@ -87,7 +88,8 @@ class MCLMC(ChainMethod):
             return CompiledChains(target.compiled, position, pace, max_error, seeds)
         return TorchChains(target, position, pace, max_error, seeds)
 
-    def _step_checks(self, errors: Tensor, size: int) -> list[Check]:
+    def _step_checks(self, readings: Sequence[Tensor], size: int) -> list[Check]:
+        (errors,) = readings
         remedy = (
             "Lower energy_variance, or for a table use --effort thorough."
             if self.step_size is None

@@ -161,9 +161,8 @@ class Subspace(Method):
             run.child("inference", label=f"Temperature {temperature:.3g}"),
         )
         draws = problem.starts.at(inner.draws.weights)
-        if (
-            inner.draws.log_noise.numel()
-        ):  # A likelihood of the user's own, whose noise was sampled.
+        # A likelihood of the user's own, whose noise was sampled.
+        if inner.draws.log_noise.numel():
             draws = replace(draws, log_noise=inner.draws.log_noise)
         sampled = inner.belief if isinstance(inner.belief, Empirical) else Empirical()
         posterior = replace(
@@ -172,6 +171,7 @@ class Subspace(Method):
             likelihood=problem.likelihood,
             prior=problem.prior or DEFAULT_PRIOR,
             network=problem.network,
+            point=problem.starts,
             draws=averaging.with_own_statistics(problem, draws, run),
             belief=subspace.InSubspace(
                 origin, basis, self.prior_sd, temperature, draws.log_noise[:1], sampled

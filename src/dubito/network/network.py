@@ -238,13 +238,13 @@ class Network:
 
     def pieces(self, draws: int, inputs: Inputs) -> Iterator[tuple[slice, slice]]:
         """Slices of draws and of rows, each pair small enough for the memory budget."""
-        activations = self.activations(inputs)
+        activations, budget = self.activations(inputs), _budget(self.placement.device)
         together = 1
         if draws > 1 and self.torch_engine(inputs) == "vmap":
-            together = max(1, _BUDGET // (activations + self.layout.size))
+            together = max(1, budget // (activations + self.layout.size))
         cuts = [slice(None)]
-        if activations > _BUDGET and inputs.rows:
-            rows = max(1, inputs.rows * _BUDGET // activations)
+        if activations > budget and inputs.rows:
+            rows = max(1, inputs.rows * budget // activations)
             cuts = [slice(start, start + rows) for start in range(0, inputs.rows, rows)]
         for start in range(0, draws, together):
             for cut in cuts:
@@ -278,3 +278,10 @@ class Network:
         if mlp is None or (table := mlp.table(inputs)) is None:
             return None
         return mlp if engines.agree(mlp.outputs(self.weights[None], table)[0], expected) else None
+
+
+def _budget(device: torch.device) -> int:
+    """A GPU is only kept busy by large pieces. By its whole memory, so that runs repeat."""
+    if device.type != "cuda":
+        return _BUDGET
+    return max(_BUDGET, torch.cuda.get_device_properties(device).total_memory // 512)

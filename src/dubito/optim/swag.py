@@ -14,7 +14,7 @@ from dubito.inference.posterior import NetworkPosterior, Posterior
 from dubito.inference.problem import Problem
 from dubito.methods import SWAG, Method
 from dubito.network.layout import Layout, tensors_of
-from dubito.network.modules import unwrapped
+from dubito.network.modules import private_copy, unwrapped
 from dubito.samplers.iterates import Moments
 
 
@@ -61,6 +61,19 @@ class SWAGCollector:
         self._moments = Moments(
             rank, state["count"], state["mean"].to(like), state["squares"].to(like), deviations
         )
+
+    def averaged(self) -> nn.Module:
+        """A copy of the model with the mean of the snapshots, which is SWA.
+
+        It is in eval mode. BatchNorm statistics need `torch.optim.swa_utils.update_bn`.
+        """
+        if not self._moments.count:
+            raise InputError("there is nothing to average, since collect has not been called.")
+        model = private_copy(self._model)
+        tensors = tensors_of(model)
+        for name, mean in self._layout.unflatten(self._moments.mean).items():
+            tensors[name].detach().copy_(mean)
+        return model
 
     def posterior(
         self, data: Any, *, draws: int = 30, scale: float | None = None, **options: Any

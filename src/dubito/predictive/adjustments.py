@@ -20,6 +20,7 @@ from dubito.predictive.mixture import Predictive
 
 #: Scores that are equal but for rounding count as tied.
 _SLACK = 1e-5
+_TILTS = 6
 
 
 @dataclass(frozen=True)
@@ -49,10 +50,13 @@ class Temperature:
 
     def logits(self, each: Tensor) -> Tensor:
         """From the draws' log probabilities, to draws that have the scaled mean."""
-        mean = each.logsumexp(0) - math.log(len(each))
-        wanted = (mean / self.value).log_softmax(-1)
-        # These have the right mean. What each lacks of a sum of 1 is filled with that mean.
-        tilted = each + (wanted - mean)
+        log_draws = math.log(len(each))
+        wanted = ((each.logsumexp(0) - log_draws) / self.value).log_softmax(-1)
+        tilted = each / self.value
+        for _ in range(_TILTS):  # Towards draws that both sum to 1 and have the right mean.
+            tilted = tilted.log_softmax(-1)
+            tilted = tilted + (wanted + log_draws - tilted.logsumexp(0))
+        # What each still lacks of a sum of 1 is filled with that mean.
         sums = tilted.logsumexp(-1, keepdim=True)
         lacking = (1 - (sums - sums.amax(0)).exp()).clamp_min(1e-30).log()
         return torch.stack([tilted - sums.amax(0), lacking + wanted]).logsumexp(0)

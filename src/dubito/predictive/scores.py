@@ -77,7 +77,7 @@ def _of_batch(predictive: Predictive, targets: Tensor, with_uncertainty: bool) -
         values |= dict(zip(("correct", "confidence", "brier"), columns.unbind(-1), strict=True))
     else:
         columns = predictive.map_rows(_number_scores, aligned.double())
-        values |= dict(zip(("squared_error", "crps"), columns.unbind(-1), strict=True))
+        values |= dict(zip(("squared_error", "crps", "variance"), columns.unbind(-1), strict=True))
         values["covered"] = predictive._covered(aligned.double(), COVERAGE_LEVEL)
     if with_uncertainty:
         values["uncertainty"] = predictive.entropy if predictive.is_classes else predictive.variance
@@ -96,4 +96,4 @@ def _class_scores(law: Distribution, labels: Tensor) -> Tensor:
 
 def _number_scores(law: Distribution, targets: Tensor) -> Tensor:
     squared_error = (numbers.mean(law) - targets).square()
-    return torch.stack([squared_error, numbers.crps(law, targets)], dim=-1)
+    return torch.stack([squared_error, numbers.crps(law, targets), numbers.variance(law)], dim=-1)

@@ -120,7 +120,7 @@ def effects(
         label = 1 if len(moved) == 2 else int(moved.argmax())
         curve, of = curves[..., label], target
         if is_classes:
-            curve, of = 100 * curve, f"Chance of {names[label] if names else f'class {label}'} (%)"
+            curve, of = 100 * curve, f"Chance that it is {names[label] if names else label} (%)"
         ends = curve.quantile(curve.new_tensor([0.025, 0.975]), dim=0)
         found.append(
             Effect(dials[index].name, values, of, torch.cat([curve.mean(0)[None], ends]).cpu())

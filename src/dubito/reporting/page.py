@@ -29,6 +29,8 @@ from dubito.tables.reading import read_table
 from dubito.tables.table import Table
 
 _OF_PREDICTIONS = (
+    "few",
+    "width",
     "skill",
     "coverage",
     "calibration",
@@ -39,7 +41,7 @@ _OF_PREDICTIONS = (
     "temperature",
 )
 _KINDS = {NumberFeature: "numbers", DateFeature: "dates", CategoryFeature: "labels"}
-_DOUBTFUL_ROWS, _CELLS = 8, 5
+_DOUBTFUL_ROWS, _CELLS, _FEW = 8, 5, 30
 _REMEDY = "Calibrate the model on fresh rows, or fit it again with rows like these."
 
 
@@ -83,7 +85,13 @@ def report(posterior: Posterior, data: Any, path: str | os.PathLike[str]) -> Non
     checks = [] if are_seen else unseen_checks.of(values, None, _REMEDY)
     checks += [c for c in posterior.checks if c.name not in {check.name for check in checks}]
     notices = table.notices if table else ()
-    rows = int(values["row"][-1]) + 1
+    rows, count = int(values["row"][-1]) + 1, len(values["row"])
+    if count < _FEW:
+        checks.insert(
+            0, Check("few", count, "warn", f"It takes {_FEW} rows or more to judge a model.")
+        )
+    if any(check.name == "conformal" for check in checks):
+        checks = [check for check in checks if check.name != "width"]
     write(
         Subject(
             posterior,
@@ -158,7 +166,7 @@ def _content(subject: Subject) -> dict[str, Any]:
     total = columns["total"].sum().item()
     return {
         "target": target if model else None,
-        "source": table.name if table else None,
+        "source": Path(table.name).name if table else None,
         "rows": subject.rows,
         "are_seen": subject.are_seen,
         "is_classes": "probs" in columns,

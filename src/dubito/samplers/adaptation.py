@@ -106,7 +106,8 @@ def _preconditioner(curvature: Tensor) -> Tensor:
     The power -1/2 would be right for a Gaussian. A network's curvature changes as units switch
     on and off, and -3/8 leaves room for that.
     """
-    scale = curvature.clamp(1e-30, 1e30) ** -0.375
+    # Not by **, whose rounding depends on an element's place, and so on the other chains.
+    scale = (-0.375 * curvature.clamp(1e-30, 1e30).log()).exp()
     return scale / scale.square().mean(1, keepdim=True).sqrt()
 
 

@@ -11,6 +11,8 @@ LogDensity = Callable[[Tensor], tuple[Tensor, Tensor]]
 #: Fresh standard normal noise in the shape of its argument.
 Noise = Callable[[Tensor], Tensor]
 
+_STOCK = 2**15
+
 State = TypeVar("State")
 Info = TypeVar("Info", covariant=True)
 
@@ -39,9 +41,26 @@ class _Streams:
         return values
 
 
+class _Stocked:
+    """Draws many calls' noise at once, since each chain's stream costs a GPU one launch."""
+
+    _carried = ("_source", "_stock")
+
+    def __init__(self, source: Noise) -> None:
+        self._source, self._stock = source, torch.empty(0, 0)
+
+    def __call__(self, like: Tensor) -> Tensor:
+        size = like[0].numel()
+        if self._stock.shape[1] < size:
+            self._stock = self._source(like.new_empty(len(like), max(size, _STOCK)))
+        values, self._stock = self._stock.tensor_split([size], dim=1)
+        return values.reshape(like.shape).to(like.dtype)
+
+
 def chain_noise(seeds: Sequence[int], device: torch.device) -> Noise:
     """A stream for each chain, so that none depends on which others run beside it."""
-    return _Streams(seeds, device, by_row=True)
+    streams = _Streams(seeds, device, by_row=True)
+    return streams if device.type == "cpu" else _Stocked(streams)
 
 
 def shared_noise(seed: int, device: torch.device) -> Noise:

@@ -40,7 +40,7 @@ class DualAveraging:
         self._count += 1
         self._error = self._error + (self._aim - acceptance - self._error) / (self._count + 10)
         log_step = (self._centre - self._error * math.sqrt(self._count) / 0.05).clamp(-40, 20)
-        self._log_average = self._log_average.lerp(log_step, self._count**-0.75)
+        self._log_average = self._log_average + (log_step - self._log_average) * self._count**-0.75
         return log_step.exp()
 
     @property

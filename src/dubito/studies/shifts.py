@@ -67,6 +67,8 @@ def shift(
     is_classes = pair[0].is_classes
     chosen = score or ("total" if is_classes else "epistemic")
     inside, outside = (_by_row(p, chosen) for p in pair)
+    if chosen == "epistemic" and len(pair[0].outputs) < 2:
+        raise InputError('a point estimate has no epistemic part. Try score="total".')
     kl = _symmetric_kl(*(_by_row(p, "total") for p in pair)) if is_classes else None
     unit = "nats" if is_classes else "squared units of the target"
     name = f"{chosen.capitalize()} uncertainty ({unit})"
@@ -149,6 +151,11 @@ def adversarial(
         raise InputError(
             "adversarial needs what db.fit returns, since it follows the network back."
         )
+    sizes = [sizes] if isinstance(sizes, int | float) else sizes
+    if limits is not None and not (
+        isinstance(limits, Sequence) and len(limits) == 2 and limits[0] < limits[1]
+    ):
+        raise InputError(f"limits is {limits!r}. Give the least and the greatest input.")
     steps = sorted({0.0, *(real_number("a size", size, above=-1e-300) for size in sizes)})
     low, high = (
         (-math.inf, math.inf) if limits is None else (real_number("limits", x) for x in limits)
@@ -182,7 +189,10 @@ def _moved(batch: Batch, signs: list[Tensor], size: float, low: float, high: flo
     each = iter(signs)
 
     def move(value: Any) -> Any:
-        return (value + size * next(each)).clamp(low, high) if _is_float(value) else value
+        if not _is_float(value):
+            return value
+        # An input that is beyond the limits already goes no further.
+        return (value + size * next(each)).clamp(value.clamp_max(low), value.clamp_min(high))
 
     return batch._replace(inputs=batch.inputs._convert(move)) if size else batch
 

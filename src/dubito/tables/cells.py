@@ -36,6 +36,7 @@ MISSING_NUMBER = [
     ".",
     "..",
 ]
+MISSING_NUMBER += ["#div/0!", "#value!", "#num!", "#ref!", "#name?", "#null!"]
 _TRUE = ("1", "true", "t", "yes", "y", "ja", "wahr", "oui", "vrai", "sí", "si", "sì", "verdadero")
 _FALSE = ("0", "false", "f", "no", "n", "nein", "falsch", "non", "faux", "falso", "nee")
 _TRUTH = dict.fromkeys(_TRUE, "1") | dict.fromkeys(_FALSE, "0")
@@ -59,6 +60,7 @@ def labels(cells: pl.Series, *, numeric: bool = False) -> pl.Series:
     """
     spellings = cells.unique()
     text = folded(spellings).str.replace(r"^(-?\d+)[.,]0{0,2}$", "${1}")
+    text = text.str.replace(r"^0+(\d+)$", "${1}")  # Which spreadsheets lose.
     text = text.str.replace(r"(\p{L}{2})\.$", "${1}").str.replace_all(" +", " ")
     text = text.str.replace(r"^'([=+@-])", "${1}")  # As we write what looks like a formula.
     text = text.set(text.is_in(MISSING_NUMBER if numeric else MISSING), "")

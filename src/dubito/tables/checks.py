@@ -17,12 +17,20 @@ from dubito.tables.table import listed, quoted
 _LEAK_OF_NUMBERS, _LEAK_OF_CLASSES = 0.001, 0.02
 
 
+def strays(unseen: Pointwise) -> Tensor:
+    """Which rows, up to three, ruin the mean NLL or the RMSE by themselves?"""
+    excess = unseen["nll"] - unseen["nll"].median()
+    ruins = excess > max(50, len(excess) / 2)
+    if "squared_error" in unseen and len(excess) >= 30:
+        # On a log-like scale, a wild value costs little NLL.
+        errors = unseen["squared_error"]
+        ruins |= (excess > 10) & (errors > 10 * errors.sort().values[:-3].sum())
+    return ruins & (excess >= excess.topk(min(3, len(excess))).values[-1])
+
+
 def outliers(unseen: Pointwise, lines: NDArray[np.int64], unit: str) -> list[Check]:
-    """Name the rows that ruin the mean NLL by themselves. Listed only if there are any."""
-    nll = unseen["nll"]
-    excess = nll - nll.median()
-    worst = excess.argsort(descending=True)[:3]
-    worst = worst[excess[worst] > max(50, len(nll) / 2)]
+    """Listed only if there are any."""
+    nll, worst = unseen["nll"], strays(unseen).nonzero()[:, 0]
     if not len(worst):
         return []
     rest = nll.index_fill(0, worst, math.nan).nanmean().item()
@@ -33,7 +41,7 @@ def outliers(unseen: Pointwise, lines: NDArray[np.int64], unit: str) -> list[Che
         f"The target on {places} is far from its prediction; the other rows' nll is {rest:.3g}."
     )
     remedy = "Look for a typing error or a totals row. If there is none, rare misses can be large."
-    return [judge("outliers", excess[worst[0]].item(), finding, remedy, warn=True)]
+    return [judge("outliers", (nll[worst].max() - nll.median()).item(), finding, remedy, warn=True)]
 
 
 def leaks(encoding: Encoding, inputs: Tensor, targets: Tensor) -> list[Check]:

@@ -18,7 +18,7 @@ from dubito.tables.features import (
 from dubito.tables.table import Table
 
 _MIN_CATEGORIES, _MAX_CATEGORIES = 50, 200
-_IDENTIFIER = re.compile(
+IDENTIFIER = re.compile(
     r"(?i:(^|[\W_])(id|uuid|guid|key|idx|zip|zipcode|postcode)|^(row[\W_]?)?(index|no|nr|number|#)\.?)$"
     r"|[a-z](Id|ID)$|^(?i:id)[\W_]|^Unnamed: ?\d|^__index_level|^\.\.\.1$"
 )
@@ -40,7 +40,7 @@ def learn_feature(table: Table, name: str, *, keep: bool) -> Feature | str:
         if not keep and (present % 1 == 0).all():
             if len(present) == len(values) and _counts_rows(values) and not _TIME.search(name):
                 return f"{_COUNTER}; --keep uses it anyway"
-            if _IDENTIFIER.search(name) or _has_leading_zeros(table.raw(name)):
+            if IDENTIFIER.search(name) or _has_leading_zeros(table.raw(name)):
                 return _of_labels(table, name, keep)
         if present.min() == present.max() and len(present) == len(values):
             return "it has one value"

@@ -24,29 +24,30 @@ _FORMS = (
     r"(?P<year>\d{4})[-/.](?P<month>\d\d?)[-/.](?P<day>\d\d?)",
     r"(?P<year>(?:19|20)\d\d)-(?P<month>\d\d)",
     r"(?P<year>(?:19|20)\d\d)(?P<month>\d\d)(?P<day>\d\d)",
-    rf"(?P<day>\d\d?)\. ?(?P<month>\d\d?)\. ?{_YEAR}",
-    rf"(?P<first>\d\d?)[-/](?P<then>\d\d?)[-/]{_YEAR}",
+    rf"(?P<first>\d\d?)(?:[-/]|\. ?)(?P<then>\d\d?)(?:[-/]|\. ?){_YEAR}",
     rf"{_DAY}[ /-]?{_MONTH}[ /,-]*{_YEAR}",
     rf"{_MONTH} ?{_DAY}[ ,]+{_YEAR}",
-    rf"{_MONTH}[ -](?P<year>\d{{4}})",
+    rf"{_MONTH}[ -]{_YEAR}",
 )
 #: The years 1941 to 2064, and the first day of 1970.
 _SERIALS, _EPOCH = (15_000, 60_000), 25_569
-_DATED = re.compile(
-    r"(?i)(^|[\W_])(dates?|datum|datetime|timestamp)($|[\W_])|^time$|(?-i:[a-z]Date)$"
-)
+_DATED = re.compile(r"(?i)(^|[\W_])(dates?|datum|datetime|timestamp)($|[\W_])|(?-i:[a-z]Date)$")
 _FIELDS = ("year", "month", "day", "first", "then")
 
 
 def holds_dates(table: Table, name: str) -> bool:
     column = table.raw(name)
-    if _DATED.search(name) and _serials(column) is not None:
+    if (serials := _serials(column)) is not None and (
+        _DATED.search(name) or (name.lower() == "time" and (serials % 1 > 0).any())
+    ):
         return True
     if column.dtype.is_float() or (column.dtype.is_integer() and (column < 19_000_000).any()):
         return False
     present = cells.some(table.column(name), 500)
     if not len(present):
         return False
+    if len(present) > 20 and present.str.contains(r"^\d\.\d\d?\.\d\d?$").all():
+        return False  # Versions.
     is_plain = present.cast(pl.Float64, strict=False).is_not_null()
     if is_plain.any() and (present.filter(is_plain).str.len_chars() != 8).sum() > len(present) / 10:
         return False
@@ -57,9 +58,13 @@ def holds_dates(table: Table, name: str) -> bool:
 
 
 def read(
-    table: Table, name: str, known: DateOrder | None = None
+    table: Table, name: str, known: DateOrder | None = None, near: float | None = None
 ) -> tuple[NDArray[np.float64], DateOrder | None]:
-    """Days since 1970, NaN where missing; and the order of day and month, if any date showed it."""
+    """Days since 1970, NaN where missing; and the order of day and month, if any date showed it.
+
+    Args:
+        near: A day that two-digit years are taken to lie within 50 years of.
+    """
     if (serials := _serials(table.raw(name))) is not None:
         return serials, known
     column = table.column(name)
@@ -68,14 +73,28 @@ def read(
     parts, present = _parts(text), ~text.is_in(cells.MISSING_NUMBER)
     order = table.reading.dates or _evident(parts) or known
     if order is None and (open_ := (parts["first"] != parts["then"]).fill_null(False)).any():
-        order = _order_of(table)
+        is_dotted = text.filter(open_).str.contains(r"^\d\d?\.").all()
+        order = "day-first" if is_dotted else _order_of(table)
         if order is None:
             row = column.is_in(spellings.filter(open_).implode()).arg_true()[0]
             raise InputError(
                 f"{table.place(name, row)} may have the day or the month first. "
                 "Say which, with --dates day-first or --dates month-first."
             )
-    days = _days(parts, order or "day-first")
+    short = parts.filter(pl.col("year") < 100)
+    if (
+        near is None
+        and short["first"].n_unique() < 3 < 11 < short["year"].n_unique()
+        and (short["year"] <= 31).all()
+    ):
+        faulty = column.is_in(spellings.filter(parts["year"] < 100).implode())
+        raise table.fault(
+            name, faulty, "may start or end with its year. Give the year four digits."
+        )
+    # Years on both sides of 69 are more often births than plans.
+    reaches_back = (short["year"] >= 69).any() and short["year"].is_between(40, 68).any()
+    earliest = (1935 if reaches_back else 1969) if near is None else 1920 + round(near / 365.25)
+    days = _days(parts, order or "day-first", earliest)
     if (unread := days.is_null() & present).any():
         faulty = column.is_in(spellings.filter(unread).implode())
         kind = f"{order} date" if order and parts["first"].filter(unread).count() else "date"
@@ -129,10 +148,10 @@ def _parts(text: pl.Series) -> pl.DataFrame:
     return numbers.hstack(time.with_columns(pl.exclude("half").cast(pl.Float64, strict=False)))
 
 
-def _days(parts: pl.DataFrame, order: DateOrder) -> pl.Series:
+def _days(parts: pl.DataFrame, order: DateOrder, earliest: int = 1969) -> pl.Series:
     day, month = ("first", "then") if order == "day-first" else ("then", "first")
     year, hour = pl.col("year"), pl.col("hour")
-    year = pl.when(year < 69).then(year + 2000).when(year < 100).then(year + 1900).otherwise(year)
+    year = pl.when(year < 100).then(earliest + (year + 1900 - earliest + 200) % 100).otherwise(year)
     written = pl.format("{}-{}-{}", year, pl.coalesce("month", month), pl.coalesce("day", day, 1))
     hour = (
         pl.when(pl.col("half").is_null())

@@ -121,7 +121,7 @@ class DateFeature:
         return 1 + self.scale.has_gaps + 2 * len(self.cycles) + ("week" in self.cycles)
 
     def read(self, table: Table) -> tuple[Values, Self]:
-        days, order = dates.read(table, self.name, self.order)
+        days, order = dates.read(table, self.name, self.order, self.scale.median)
         return days, replace(self, order=order)
 
     def encode(self, values: Values) -> Encoded:
@@ -175,14 +175,12 @@ def _in_training_units(
     if was == style.unit or not len(present):
         return values
     if style.unit == "%":
-        return values / 100 if max(-scale.low, scale.high) <= 1 < np.abs(present).max() else values
-    if was == "%" and 0 < np.abs(present).max() <= 1 < abs(scale.median):
+        return values / 100 if max(-scale.low, scale.high) <= 3 else values
+    if was == "%" and 0 < np.abs(present).max() <= 1:
         complaint = "may be a share or a percentage. Write it with %, as the training table had it."
         raise table.fault(feature.name, np.abs(values) > 0, complaint)
-    if style.unit.isalpha() and not was:
-        raise table.fault(
-            feature.name,
-            table.column(feature.name).str.contains(r"\p{L}\W*$") & ~np.isnan(values),
-            "has a unit, which the training table's numbers had not.",
-        )
+    if numbers.scales(style.unit):
+        with_unit = table.column(feature.name).str.contains(r"\d.*[^\d\s]\s*$").to_numpy()
+        complaint = "has a unit, which the training table's numbers had not."
+        raise table.fault(feature.name, with_unit, complaint)
     return values

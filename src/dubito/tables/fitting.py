@@ -91,12 +91,16 @@ def fit_rows(rows: "Rows", run: Run) -> Fitted:
     point = None
     if all(own is not None for own, _ in points):
         point = scores.pointwise(rows.predictions([(own, fold) for own, fold in points if own]))
+    usual = ~checks.strays(unseen)  # The others have a check of their own, and would swamp these.
+    ours, plain = ({name: v[usual] for name, v in one.items()} for one in (unseen, point or {}))
     found = [
-        *unseen_checks.of(unseen, point, remedy),
+        *unseen_checks.of(ours, plain, remedy),
         *checks.outliers(unseen, rows.lines[scored.numpy()], rows.unit),
         *checks.leaks(rows.encoding, rows.inputs, rows.targets),
     ]
-    sketch = np.unique(row_hashes(rows.inputs, rows.targets))[:_SKETCH].tolist()
+    hashes = np.unique(row_hashes(rows.inputs, rows.targets))
+    # Where rows often recur, new ones cannot be told from these.
+    sketch = hashes[:_SKETCH].tolist() if len(hashes) > 0.9 * len(rows.targets) else []
     model = TablePosterior.around(posterior, rows.encoding, sketch, found)
     return Fitted(model, unseen, rows, held_out)
 

@@ -13,6 +13,7 @@ from dubito.tables import limits
 
 def frame_cells(source: Any) -> tuple[list[str], pl.DataFrame]:
     """The headings, and the cells as a `Table` holds them."""
+    source = source.collect() if isinstance(source, pl.LazyFrame) else source
     if isinstance(source, Mapping):
         pairs = list(source.items())
     elif isinstance(source, pl.DataFrame):
@@ -48,6 +49,8 @@ def _cells(values: Any) -> pl.Series:
         if isinstance(dtype, np.dtype) and dtype.kind in "fiub" and np.ndim(values) == 1:
             array = np.asarray(values)
             values = pl.Series(array.astype(float) if array.dtype.char in "eg" else array)
+        elif isinstance(values, np.ndarray) and values.dtype.kind in "Mm" and values.ndim == 1:
+            values = pl.Series(values.astype(f"{values.dtype.kind}8[us]"))
         else:
             values = values.tolist() if hasattr(values, "tolist") else values
             alone = isinstance(values, str) or not hasattr(values, "__iter__")

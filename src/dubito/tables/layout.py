@@ -14,8 +14,10 @@ from dubito.tables.text_files import Record
 _LOOKED_AT, _FOOT = 200, 30
 _VALUE = re.compile(r"\W{0,3}\d[\d\s.,:/'’+eET-]*\W{0,2}")
 _TOTAL = re.compile(
-    r"(grand |sub)?(totals?|sum|summe|gesamt(summe)?|totale|totaal|average|mean)\b[^\d]{0,20}", re.I
+    r"(grand |sub)?(totals?|summe|gesamt(summe)?|totale|totaal)\b.{0,20}|sum:?", re.I
 )
+#: These may be labels too, so they count only below a total or a blank row.
+_SUMMARY = re.compile(r"(average|mean|median|min|max|count)\W*", re.I)
 
 
 @dataclass
@@ -59,7 +61,7 @@ class Layout:
             layout.headings = ["", *first] if _are_row_names(body) else first
         else:
             layout.headings = _under_groups(filled[index - 1][1] if index else [], first)
-        if layout.has_headings and len(body) > 2 and _are_units(body[0][1], body[1:]):
+        if layout.has_headings and len(body) > 8 and _are_units(body[0][1], body[1:]):
             line = body[0][0]
             layout.notices.append(f"Skipped {unit} {line}, which seems to hold units or notes.")
         line += layout.has_headings
@@ -160,7 +162,7 @@ def _are_units(row: list[str], body: list[Record]) -> bool:
     above = [cell for cell, *cells in columns if _holds_values(cells)]
     is_new = all(_is_gap(cell) or cell not in cells for cell, *cells in columns)
     words = sum(not _is_gap(cell) for cell in above)
-    return is_new and not any(map(_is_value, row)) and words >= 1
+    return is_new and not any(re.search(r"(^|\s)\W?\d", cell) for cell in row) and words >= 1
 
 
 def _are_row_names(body: list[Record]) -> bool:
@@ -192,9 +194,15 @@ def _is_foot(row: list[str], before: list[str], others: list[list[str]], width: 
         return True
     if _is_value(cells[0]) or sum(other[place : place + 1] == cells[:1] for other in others) > 1:
         return False
-    if _TOTAL.fullmatch(cells[0].strip()) and width > 1:
+    is_apart = not _filled(before) or any(
+        one.fullmatch(_filled(before)[0].strip()) for one in (_TOTAL, _SUMMARY)
+    )
+    if width > 1 and (
+        _TOTAL.fullmatch(cells[0].strip()) or (is_apart and _SUMMARY.fullmatch(cells[0].strip()))
+    ):
         return all(_is_value(cell) or _is_gap(cell) for cell in cells[1:])
-    is_apart = len(row) < width or not _filled(before) or " " in cells[0].strip()
+    is_sentence = ": " in cells[0] or len(cells[0].split()) > 4
+    is_apart = is_apart or len(row) < width or is_sentence or cells[0].startswith(("#", "*", "©"))
     return len(cells) == 1 and place == 0 and is_apart and width > (1 if len(row) < width else 2)
 
 

@@ -33,6 +33,8 @@ def about_labels(table: Table, name: str) -> list[str]:
         notices.append(
             f"{quoted(name)} is taken as labels, because {quoted(words[0])} is no number or date."
         )
+    if len(sums := present.filter(present.str.contains(r"(?i)^sub-?totals?\b"))):
+        notices.append(f"{quoted(name)} has {quoted(sums[0])}. Remove such rows, if they are sums.")
     spellings = present.unique(maintain_order=True)
     merged = spellings.filter(spellings.str.to_lowercase().is_duplicated())
     if len(merged):

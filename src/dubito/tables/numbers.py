@@ -1,6 +1,7 @@
 """Numbers as people write them: 1,234.50 or 1.234,50, with a currency, a unit or in brackets."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 
 import numpy as np
 import polars as pl
@@ -28,10 +29,12 @@ class Style:
     Attributes:
         decimal: None if nothing showed it.
         unit: A currency, "%" or the like, which is dropped: 12% is 12.
+        largest: The greatest size among its numbers.
     """
 
     decimal: str | None = None
     unit: str = ""
+    largest: float = _LARGEST
 
 
 _UNKNOWN = Style()
@@ -42,7 +45,7 @@ def holds_numbers(table: Table, name: str) -> bool:
     column = table.raw(name)
     if column.dtype != pl.String:
         return column.cast(pl.Float64).is_not_nan().any()
-    present = cells.some(column)
+    present = _folded(cells.some(column))
     is_number = _plain(present).is_not_null()
     if not is_number.all():
         parts = _parts(present)
@@ -86,11 +89,18 @@ def read(table: Table, name: str, known: Style = _UNKNOWN) -> tuple[NDArray[np.f
     if (wild := np.abs(values) >= _LARGEST).any():
         complaint = "is too large" if np.isfinite(values[wild][0]) else "is not a finite number"
         raise table.fault(name, wild, f"{complaint}. Correct it, or leave the cell empty.")
-    return values, style
+    return values, replace(style, largest=float(np.nanmax(np.abs(values), initial=0)))
+
+
+def scales(unit: str) -> bool:
+    """It says something of a number's size, as "k" and "%" do and a currency does not."""
+    return bool(unit) and not re.fullmatch(
+        _CURRENCY.replace(r"\p{Sc}", r"[^\w%‰°]") + "|zł|kč|ft", unit
+    )
 
 
 def _dressed(table: Table, name: str, known: Style) -> tuple[NDArray[np.float64], Style]:
-    text = cells.folded(table.column(name))
+    text = _folded(table.column(name))
     parts, missing = _parts(text), text.is_in(cells.MISSING_NUMBER)
     infinite = _plain(text).is_infinite().fill_null(False)
     if (unread := ~(parts["dot"] | parts["comma"] | missing | infinite)).any():
@@ -107,18 +117,22 @@ def _dressed(table: Table, name: str, known: Style) -> tuple[NDArray[np.float64]
 
 def _settled(table: Table, name: str, parts: pl.DataFrame, known: Style) -> str:
     """By the flag, this column, the other columns, the training table, and last the likely."""
-    mark = table.reading.decimal or _evident(parts) or _mark_of(table) or known.decimal
+    mark = table.reading.decimal or _evident(parts) or _mark_of(table)
     marked = parts["digits"].str.contains("[.,]").fill_null(False)
     if mark or not marked.any():
-        return mark or "."
+        return mark or known.decimal or "."
     # Every mark here has three digits after it.
     row = marked.arg_true()[0]
-    sign = "," if "," in parts["digits"][row] else "."
-    if table.separator == "," or (sign == "." and table.separator != ";"):
-        return "."
-    whole = (parts["digits"].str.len_chars() <= 3) & ~marked
-    if marked.sum() >= 3 and (whole.sum() >= 3 or parts["before"].is_not_null().any()):
-        return "." if sign == "," else ","
+    sign, other = ",." if "," in parts["digits"][row] else ".,"
+    as_thousands = _plain(parts["digits"].filter(marked).str.replace_all(r"\D", "")).to_numpy()
+    is_typed = table.separator is None and sign == "."  # A workbook's or JSON's own number.
+    if is_typed or np.median(as_thousands) > 10 * known.largest:
+        return sign
+    if known.decimal or table.separator == "," or (sign == "." and table.separator != ";"):
+        return known.decimal or "."
+    hundreds = (parts["digits"].str.len_chars() == 3) & ~marked
+    if marked.sum() >= 3 and (hundreds.sum() >= 3 or parts["before"].is_not_null().any()):
+        return other
     raise InputError(
         f"{table.place(name, row)} may have a decimal mark or a thousands separator. "
         "Say which mark is the decimal one, with --decimal . or --decimal ,"
@@ -151,7 +165,7 @@ def _unit(table: Table, name: str, units: pl.Series, values: pl.Series, known: S
     if (other := (units != "") & (units != unit)).any():
         raise table.fault(name, other, f"is not in {quoted(unit)}, as the column's numbers are.")
     bare = ((units == "") & (values != 0)).fill_null(False)
-    if bare.any() and (unit == "%" or unit.isalpha()):
+    if bare.any() and scales(unit):
         # 0.5 beside 50%, or 500 beside 2k, would be read on the wrong scale.
         fewer = bare if bare.sum() <= len(given) else units != ""
         raise table.fault(
@@ -181,6 +195,11 @@ def _parts(text: pl.Series) -> pl.DataFrame:
             unit=pl.concat_str(pl.col("before", "after").fill_null("")),
         )
     )
+
+
+def _folded(column: pl.Series) -> pl.Series:
+    """Accountants write 0 as a dash."""
+    return cells.folded(column).str.replace(r"^(\p{Sc}) *-$|^- *(\p{Sc})$", "${1}${2}0")
 
 
 def _plain(text: pl.Series) -> pl.Series:

@@ -15,7 +15,7 @@ from dubito.errors import InputError
 from dubito.likelihoods import Categorical, Gaussian, GaussianMixture, Heteroscedastic, Likelihood
 from dubito.predictive import Predictive
 from dubito.tables import cells, dates, numbers
-from dubito.tables.limits import MAX_CLASSES
+from dubito.tables.limits import MAX_CLASSES, MIN_ROWS
 from dubito.tables.numbers import Style
 from dubito.tables.table import Table, listed, quoted
 
@@ -173,6 +173,7 @@ def learn_outcome(
             )
         return _learn_classes(table, name, must_repeat=True), []
     values, style = numbers.read(table, name)
+    _require_no_total(table, name, values)
     values = values[~np.isnan(values)]
     distinct, counts = np.unique(values, return_counts=True)
     _require_variety(table, name, len(distinct))
@@ -198,6 +199,16 @@ def learn_outcome(
     if bend and outcome.parts > 1:  # Together they can still spread as far.
         outcome = replace(outcome, max_sd=max(outcome.max_sd / 2, 2 * outcome.min_sd))
     return outcome, notices
+
+
+def _require_no_total(table: Table, name: str, values: NDArray[np.float64]) -> None:
+    """One that no label gave away."""
+    present = np.flatnonzero(~np.isnan(values))
+    if len(present) > MIN_ROWS:
+        last, others = values[present[-1]], values[present[:-1]]
+        if abs(last) > np.abs(others).max() and math.isclose(last, others.sum(), rel_tol=1e-4):
+            complaint = "is the sum of the rows above it. Remove this row of totals."
+            raise table.fault(name, np.arange(len(values)) == present[-1], complaint)
 
 
 def _straight(

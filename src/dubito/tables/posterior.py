@@ -113,12 +113,13 @@ class TablePosterior(Posterior):
         for predictive, companion in in_pieces(self._inner, self._encoding, inputs, beside):
             yield self._adjusted(predictive), companion
 
-    def _has_seen(self, table: Table) -> bool:
-        """Are many of these rows among those that it was fitted to?"""
+    def _has_seen(self, data: Any) -> bool:
+        encoding = self._encoding
+        table = encoding.labelled(encoding.matched(read_table(data, encoding.names)))
         inputs, targets = self._encoding.inputs(table)[0], self._encoding.outcome.targets(table)
         hashes = np.unique(row_hashes(inputs, targets))
         comparable = hashes[hashes <= max(self._sketch, default=0)]
-        return len(comparable) > 0 and np.isin(comparable, self._sketch).mean() > 0.5
+        return len(comparable) > 0 and bool(np.isin(comparable, self._sketch).mean() > 0.3)
 
     def _on(self, data: Any) -> Iterator[tuple[Predictive, Tensor]]:
         with opened(data, self._encoding.names) as tables:

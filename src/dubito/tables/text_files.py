@@ -205,6 +205,11 @@ def _records(
             if not partial and (len(raw) > 1 or (row and row[-1].endswith(("\n", "\r")))):
                 # A stray quote swallows the lines after it, which only a strict reading notices.
                 list(csv.reader(raw, delimiter=separator, skipinitialspace=True, strict=True))
+                inner = {one.count(separator) for one in raw[1:]}
+                if len(raw) > 2 and inner == {raw[0].count(separator)} != {0}:
+                    raise csv.Error(
+                        f"one cell runs on to line {line + len(raw) - 1}, over whole rows"
+                    )
             yield line, row
             line += len(raw)
             raw.clear()

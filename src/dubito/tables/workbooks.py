@@ -65,7 +65,9 @@ def _exact(text: pl.Series, numbers: pl.Series) -> pl.Series:
     """As text, numbers come rounded to nine decimals, and every date has a time."""
     rounded = (text.cast(pl.Float64, strict=False) != numbers).fill_null(False)
     text = numbers.cast(pl.String).zip_with(rounded, text).fill_null("")
-    return text.str.replace(r"^(\d{4}-\d\d-\d\d) 00:00:00$|^1899-12-31 (.+)$", "${1}${2}")
+    if not text.str.starts_with("1900-0").any():  # Otherwise they are durations, of over a day.
+        text = text.str.strip_prefix("1899-12-31 ")
+    return text.str.replace(r"^(\d{4}-\d\d-\d\d) 00:00:00$", "${1}")
 
 
 def _require_size(path: Path, name: str) -> None:

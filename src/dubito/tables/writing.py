@@ -12,9 +12,9 @@ import polars as pl
 from dubito.errors import InputError
 from dubito.tables.table import as_text
 
-_NUMBER = r"^\s*[-+]?([\d.,]*\d[\d.,]*([eE][-+]?\d+)?\s?[%\p{Sc}]?|-*)\s*$"
+_NUMBER = r"^\s*[-+]?(\p{Sc}?[\d.,]*\d[\d.,]*([eE][-+]?\d+)?\s?[%\p{Sc}]?|-*|inf)\s*$"
 #: What a spreadsheet holds as a number without changing it.
-_SHORT_NUMBER = r"^-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]?\d\d?)?$"
+_SHORT_NUMBER = r"^-?(0|[1-9]\d{0,14})(\.\d*[1-9]|\.0)?(e-\d+)?$"
 _SHEET_ROWS, _SHEET_COLUMNS, _CELL = 1_048_576, 16_384, 32_767
 _REFUSED = (".xls", ".xlsb", ".xlsm", ".ods", ".json", ".zip", ".dubito", ".html")
 
@@ -94,5 +94,5 @@ def _for_a_sheet(column: pl.Series) -> list[Any]:
     if column.dtype == pl.Boolean:
         return column.to_list()
     text = as_text(column)
-    is_number = text.str.contains(_SHORT_NUMBER)
+    is_number = text.str.contains(r"\d" if column.dtype.is_float() else _SHORT_NUMBER)
     return [float(c) if number else c or None for c, number in zip(text, is_number, strict=True)]

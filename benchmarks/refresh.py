@@ -1,0 +1,58 @@
+"""Run the scripts that a page of the manual names, and put in what they print.
+
+A page has `<!-- python SCRIPT ARGUMENTS -->` above such a part, and `<!-- end -->` below it. DATA
+among the arguments stands for the data folder. A script that fails leaves its part as it was.
+"""
+
+import argparse
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+PART = re.compile(r"<!-- (\S*python \S+\.py[^\n]*) -->\n.*?<!-- end -->", re.DOTALL)
+
+
+def printed(line, data):
+    python, *arguments = (str(data) if word == "DATA" else word for word in shlex.split(line))
+    done = subprocess.run(
+        [sys.executable if python == "python" else python, *arguments],
+        cwd=ROOT,
+        env=os.environ | {"PYTHONPATH": str(ROOT / "src")},
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+    return None if done.returncode else done.stdout.strip()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("page", type=Path)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("only", nargs="*", help="names of scripts, without .py")
+    options = parser.parse_args()
+    lines = PART.findall(options.page.read_text("utf-8"))
+    names = {line: Path(line.split()[1]).stem for line in lines}
+    if unknown := set(options.only) - set(names.values()):
+        parser.error(f"{options.page} names no {', '.join(sorted(unknown))}")
+    if not options.data.is_dir():
+        parser.error(f"{options.data} is no folder. docs/benchmarks.md says what it must hold")
+    failed = []
+    for line in (line for line in lines if names[line] in (options.only or names.values())):
+        print(line, flush=True)
+        if (text := printed(line, options.data.resolve())) is None:
+            failed.append(names[line])
+            continue
+        page = options.page.read_text("utf-8")
+        old = next(part[0] for part in PART.finditer(page) if part[1] == line)
+        new = f"<!-- {line} -->\n\n{text}\n\n<!-- end -->"
+        options.page.write_text(page.replace(old, new), "utf-8")
+    if failed:
+        raise SystemExit(f"Left as they were: {', '.join(failed)}.")
+
+
+if __name__ == "__main__":
+    main()

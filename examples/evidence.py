@@ -1,0 +1,51 @@
+"""The evidence tells true labels from random ones, though both are learned (Smith & Le 2018)."""
+
+import common
+import torch
+from torch import nn
+
+import dubito as db
+
+
+def trained(inputs, labels, precision):
+    model = nn.Linear(784, 1).double()
+    optimiser = torch.optim.LBFGS(model.parameters(), max_iter=1000, line_search_fn="strong_wolfe")
+
+    def loss():
+        optimiser.zero_grad()
+        total = nn.BCEWithLogitsLoss(reduction="sum")(model(inputs)[:, 0], labels)
+        total = total + precision / 2 * sum(p.square().sum() for p in model.parameters())
+        total.backward()
+        return total
+
+    optimiser.step(loss)
+    return model
+
+
+def scores(inputs, labels, precision):
+    train, test = (inputs[:800], labels[:800]), (inputs[800:], labels[800:])
+    model = trained(*train, precision)
+    settings = {"likelihood": "bernoulli", "prior": db.priors.Normal(precision=precision)}
+    posterior = db.fit(model, train, method=db.Laplace(structure="full"), **settings)
+    point = db.fit(model, train, method=db.MAP(epochs=0), **settings)
+    seen, unseen = db.evaluate(point, train), db.evaluate(point, test)
+    return [posterior.log_ratio_to_null, seen["accuracy"], unseen["accuracy"], unseen["nll"]]
+
+
+options = common.options(__doc__, full=False)
+images, digits = common.mnist(options.data)
+inputs, truth = images[digits < 2].flatten(1).double(), digits[digits < 2].double()
+precisions, rows = [10.0**power for power in range(-3, 5)], []
+kinds = {"true": truth, "random": torch.randint_like(truth, 2)}
+for ax, (name, labels) in zip(common.panels(1, 2), kinds.items(), strict=True):
+    found = [scores(inputs, labels, precision) for precision in precisions]
+    best = max(range(len(found)), key=lambda index: found[index][0])
+    rows += [[name, f"{precisions[i]:g}", f"{found[i][0]:.1f}", *found[i][1:]] for i in (0, best)]
+    ax.semilogx(precisions, [-one[0] / 800 for one in found], "o-", label="-log evidence ratio")
+    ax.semilogx(precisions, [one[3] for one in found], "s--", label="test NLL")
+    ax.axhline(0, color="grey", linewidth=0.5)
+    ax.set(title=f"{name} labels", xlabel="Prior precision", ylabel="Nats for each row")
+    ax.legend()
+headings = ["Log evidence over guessing", "Training accuracy", "Test accuracy", "Test NLL"]
+common.table(["Labels", "Prior precision", *headings], rows)
+common.save(options.picture)
