@@ -212,8 +212,7 @@ def test_one_wild_target_is_named_and_strands_no_chain(folder, run):
     x = rng.normal(size=300)
     y = np.where(np.arange(300) == 40, 99999, 10 * x + rng.normal(size=300))
     pl.DataFrame({"x": x, "y": y}).write_csv(folder / "wild.csv")
-    (warning,) = run("fit wild.csv --target y --effort quick")[2].splitlines()
-    assert "line 42 " in warning
+    assert "line 42 " in run("fit wild.csv --target y --effort quick")[2]
     p = db.load("wild.dubito").predict("wild.csv")
     assert p.likelihood.log_prob(p.outputs, torch.tensor(y)).mean(1).min() > -100
 

@@ -150,6 +150,9 @@ def test_suggest_finds_the_unusual_and_the_heaviest(folder, monkeypatch):
     for rule in ("improvement", "thompson"):
         heavy = suggested("number.dubito", "whole.csv", "--goal", "max", "--rule", rule)
         assert heavy["body_mass_g"].min() > 5000
-    assert suggested("number.dubito", "whole.csv", "--goal", "min")["prediction"][0] < 3500
+    # Improvement also favours a row that is far from all others, whatever its prediction.
+    light = suggested("number.dubito", "whole.csv", "--goal", "min")
+    assert light["prediction"].min() < 3500
+    assert light["lower"].max() < 3000
     likely = suggested("class.dubito", "new.csv", "--goal", "max", "--label", "chinstrap")
     assert set(likely["species"]) == {"Chinstrap"}
