@@ -37,7 +37,7 @@ def row(name, posterior, one, arrays, **options):
         own, cost = "", f"{found.thinning_cost:+.3f}"
     print(
         f"| {name} | {found.draws} | {size / 1e6:.2f} | {served:.2f} | {own} "
-        f"| {found.error:.0e} | {cost} |",
+        f"| {found.mismatch:.0e} | {cost} |",
         flush=True,
     )
 

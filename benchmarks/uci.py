@@ -1,7 +1,6 @@
 """Test scores of the default for tables, as `dubito fit` runs it, on the UCI splits."""
 
 import argparse
-import time
 from pathlib import Path
 
 import numpy as np
@@ -28,12 +27,10 @@ SPLITS = {
 def run_split(folder: Path, name: str, index: int, options: argparse.Namespace) -> list[float]:
     table = read_table(table_path(folder, name))
     train, test = map(table.rows, split(folder, name, index, len(table)))
-    started = time.perf_counter()
     encoding, _ = Encoding.learn(train, train.names[-1], "regression", ())
     recipe = Recipe.choose(len(train), encoding, options.method, options.effort)
     fitted = fit_table(train, encoding, recipe, Run.start(index, options.threads, False))
     posterior, own = fitted.posterior, fitted.scores
-    seconds = time.perf_counter() - started
     scores = db.evaluate(posterior, test)
     if options.verbose:
         values = " ".join(
@@ -41,7 +38,7 @@ def run_split(folder: Path, name: str, index: int, options: argparse.Namespace) 
         )
         print(f"{name} {index}: {-scores['nll']:.3f} {values}", flush=True)
     warned = any(check.verdict != "ok" for check in posterior.checks)
-    return [-scores["nll"], scores["rmse"], scores["coverage"], -own["nll"], seconds, warned]
+    return [-scores["nll"], scores["rmse"], scores["coverage"], -own["nll"], warned]
 
 
 def main() -> None:
@@ -55,8 +52,8 @@ def main() -> None:
     parser.add_argument("--verbose", action="store_true", help="print each split's checks")
     options = parser.parse_args()
 
-    print("| Set | Splits | Log-likelihood | RMSE | Coverage | Own estimate | Seconds | Warned |")
-    print("|---|---|---|---|---|---|---|---|")
+    print("| Set | Splits | Log-likelihood | RMSE | Coverage | Own estimate | Warned |")
+    print("|---|---|---|---|---|---|---|")
     for name in options.sets:
         count = options.splits or SPLITS.get(name, 3)
         results = np.array([run_split(options.data, name, i, options) for i in range(count)])
@@ -64,7 +61,7 @@ def main() -> None:
         error = results[:, 0].std(ddof=1) / np.sqrt(count) if count > 1 else np.nan
         print(
             f"| {name} | {count} | {mean[0]:.3f} ± {error:.3f} | {mean[1]:.3g} | {mean[2]:.3f} "
-            f"| {mean[3]:.2f} | {mean[4]:.1f} | {results[:, 5].sum():.0f} |",
+            f"| {mean[3]:.2f} | {results[:, 4].sum():.0f} |",
             flush=True,
         )
 

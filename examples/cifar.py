@@ -4,11 +4,12 @@ import copy
 
 import common
 import pictures
+from torch.optim.swa_utils import update_bn
 
 import dubito as db
 
 options = common.options(__doc__)
-before, averaged, draws = (160, 140, 30) if options.full else (30, 20, 20)
+before, averaged, draws = (160, 140, 30) if options.full else (25, 15, 20)
 
 
 def posteriors(train, validation, classes):
@@ -23,13 +24,18 @@ def posteriors(train, validation, classes):
     rates = common.falling(0.01, 0.0005, averaged)
     baseline = common.sgd(copy.deepcopy(model), batches, rates)
     yield "SGD", fit(baseline, db.MAP(epochs=0))
-    steady = {"epochs": averaged, "start": 0, "learning_rate": 0.01}
-    yield "SWA", (swa := fit(model, db.SWA(**steady), prior=prior))
-    yield "SWAG-diagonal", fit(model, db.SWAG(rank=0, draws=draws, **steady), prior=prior)
-    yield "SWAG", fit(model, db.SWAG(draws=draws, **steady), prior=prior)
-    yield "KFAC Laplace", fit(baseline, db.Laplace(), validation=validation)
-    dropping = db.MCDropout(db.SWA(**steady), add=0.02, epochs=0, draws=draws)
-    yield "SWA with dropout", fit(model, dropping, prior=prior)
+    collectors = [db.optim.SWAGCollector(model, rank=rank) for rank in (0, 20)]
+    going_on = copy.deepcopy(model)
+    steady = [0.01] * averaged
+    common.sgd(model, batches, steady, after_epoch=lambda: [one.collect() for one in collectors])
+    update_bn(batches, mean := collectors[0].averaged(), options.device)
+    yield "SWA", (swa := fit(mean, db.MAP(epochs=0)))
+    for name, collector in zip(("SWAG-diagonal", "SWAG"), collectors, strict=True):
+        yield name, collector.posterior(batches, likelihood="categorical", draws=draws)
+    yield "KFAC Laplace", fit(baseline, db.Laplace(draws=32), validation=validation)
+    averaging = db.SWA(epochs=averaged, start=0, learning_rate=0.01)
+    dropping = db.MCDropout(averaging, add=0.02, epochs=0, draws=draws)
+    yield "SWA with dropout", fit(going_on, dropping, prior=prior)
     yield "SWA with temperature", db.calibrate(swa, validation, method="temperature")
 
 

@@ -8,17 +8,15 @@ import dubito as db
 
 
 def trained(inputs, labels, precision):
-    model = nn.Linear(784, 1).double()
-    optimiser = torch.optim.LBFGS(model.parameters(), max_iter=1000, line_search_fn="strong_wolfe")
-
-    def loss():
-        optimiser.zero_grad()
-        total = nn.BCEWithLogitsLoss(reduction="sum")(model(inputs)[:, 0], labels)
-        total = total + precision / 2 * sum(p.square().sum() for p in model.parameters())
-        total.backward()
-        return total
-
-    optimiser.step(loss)
+    """The mode, by Newton's method: under a weak prior, first-order steps never get there."""
+    design, model = nn.functional.pad(inputs, (0, 1), value=1), nn.Linear(784, 1).double()
+    weights, identity = design.new_zeros(785), torch.eye(785)
+    for _ in range(60):
+        chances = (design @ weights).sigmoid()
+        curvature = design.T * (chances * (1 - chances)) @ design + precision * identity
+        slope = design.T @ (chances - labels) + precision * weights
+        weights -= 0.5 * torch.linalg.solve(curvature, slope)
+    nn.utils.vector_to_parameters(weights, model.parameters())
     return model
 
 
@@ -35,7 +33,7 @@ def scores(inputs, labels, precision):
 options = common.options(__doc__, full=False)
 images, digits = common.mnist(options.data)
 inputs, truth = images[digits < 2].flatten(1).double(), digits[digits < 2].double()
-precisions, rows = [10.0**power for power in range(-3, 5)], []
+precisions, rows = [10.0**power for power in range(-6, 5)], []
 kinds = {"true": truth, "random": torch.randint_like(truth, 2)}
 for ax, (name, labels) in zip(common.panels(1, 2), kinds.items(), strict=True):
     found = [scores(inputs, labels, precision) for precision in precisions]
@@ -43,6 +41,7 @@ for ax, (name, labels) in zip(common.panels(1, 2), kinds.items(), strict=True):
     rows += [[name, f"{precisions[i]:g}", f"{found[i][0]:.1f}", *found[i][1:]] for i in (0, best)]
     ax.semilogx(precisions, [-one[0] / 800 for one in found], "o-", label="-log evidence ratio")
     ax.semilogx(precisions, [one[3] for one in found], "s--", label="test NLL")
+    ax.set_yscale("symlog", linthresh=1)
     ax.axhline(0, color="grey", linewidth=0.5)
     ax.set(title=f"{name} labels", xlabel="Prior precision", ylabel="Nats for each row")
     ax.legend()

@@ -91,6 +91,10 @@ def a_fault_in_one_process_stops_both(data):
         db.fit(
             mlp(3, 1), db.Shard((x, y * torch.nan if dist.get_rank() else y)), likelihood="gaussian"
         )
+    model = mlp(3, 1)
+    for name, other in [("seeds", {"seed": dist.get_rank()}), ("rows", {"validation": (x, y)})]:
+        with pytest.raises(db.InputError, match=f"{name} differ"):
+            db.fit(model, own(data), likelihood="gaussian", **other)
     torch.manual_seed(dist.get_rank())
     with pytest.raises(db.InputError, match="models differ"):
         db.fit(mlp(3, 1), own(data), likelihood="gaussian")

@@ -6,7 +6,7 @@ import time
 
 import pytest
 import torch
-from problems import BRIEF, mlp, wave
+from problems import BRIEF, mlp, trained_mlp, wave
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset, default_collate
@@ -109,6 +109,7 @@ def test_a_checkpoint_of_another_run_is_refused(tmp_path):
         ({"prior": db.priors.Normal(precision=2)}, "settings"),
         ({"method": db.MAP()}, "settings"),
         ({"seed": 1}, "seed"),
+        ({"batch_size": 64}, "batch size"),
     ]:
         with pytest.raises(db.InputError, match=f"differs in its {word}\\."):
             db.fit(**same | change, checkpoint=folder)
@@ -117,6 +118,23 @@ def test_a_checkpoint_of_another_run_is_refused(tmp_path):
     next(folder.glob("*.state")).write_bytes(b"cut short")
     with pytest.raises(db.InputError, match="Delete that file"):
         db.fit(**same, checkpoint=folder)
+
+
+def test_a_checkpoint_of_other_code_is_refused(tmp_path):
+    model, data = mlp(3, 4, 1), wave(30)
+    options = {"likelihood": "gaussian", "method": BRIEF, "checkpoint": tmp_path}
+    db.fit(model, data, output=lambda out: out, **options)
+    with pytest.raises(db.InputError, match="differs in its code"):
+        db.fit(model, data, output=lambda out: -out, **options)
+
+
+def test_workers_keep_the_trials_of_a_search_apart(tmp_path):
+    data, held_out = wave(30), wave(30)
+    model = nn.Sequential(trained_mlp(data, 3, 4, 1), nn.Softshrink(0.0))
+    method = db.Subspace(basis="random", rank=2, infer=METHODS["curve"].infer)
+    options = {"likelihood": "gaussian", "method": method, "validation": held_out, "n_jobs": 2}
+    plain, kept = (db.fit(model, data, checkpoint=one, **options) for one in (None, tmp_path))
+    assert torch.equal(plain.draws.weights, kept.draws.weights)
 
 
 def test_the_command_goes_on_after_a_kill(tmp_path, monkeypatch):

@@ -6,7 +6,7 @@ from problems import fit_line, mlp, trained_mlp, verdicts, wave
 from torch import nn
 
 import dubito as db
-from dubito.inference import unseen_checks
+from dubito.inference.checking import unseen_checks
 
 
 def fit_wave(method, model=None, **options):

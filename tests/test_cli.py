@@ -324,3 +324,9 @@ def test_help_does_not_import_torch(line):
     assert result.stdout
     assert "cyclopts" in result.stderr
     assert "torch" not in result.stderr
+
+
+def test_the_shared_flags_have_help(run):
+    out = run("fit --help")[1]
+    assert "The decimal mark" in out
+    assert "Cores to use" in out

@@ -75,15 +75,16 @@ def test_a_temperature_goes_with_it_and_thinning_says_what_it_costs(tmp_path):
 def test_a_table_is_served_in_a_process_without_torch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(recipe._EFFORTS, "quick", (0.05, 0.1))
-    load_penguins().to_csv("p.csv", index=False)
+    load_penguins().to_csv("p.csv", index=False, na_rep="NaN")
     assert main(["fit", "p.csv", "--target", "species", "--effort", "quick"]) == 0
     assert main(["export", "p.dubito", "--out", "p.onnx"]) == 0
     script = """if True:
         import csv, json, sys, numpy as np, onnxruntime
         session, rows = onnxruntime.InferenceSession("p.onnx"), list(csv.DictReader(open("p.csv")))
         feed = {
-            i.name: np.array([r[i.name] for r in rows], object) if "string" in i.type
-            else np.array([float(r[i.name] or "nan") for r in rows]) for i in session.get_inputs()
+            i.name: np.array([r[i.name].replace("NaN", "NA") for r in rows], object)
+             if "string" in i.type
+            else np.array([float(r[i.name]) for r in rows]) for i in session.get_inputs()
         }
         notes = session.get_modelmeta().custom_metadata_map
         print(json.dumps([session.run(["probs"], feed)[0].tolist(), notes, "torch" in sys.modules]))
@@ -129,6 +130,24 @@ def test_what_has_no_graph_is_refused_with_an_alternative(tmp_path):
         with pytest.raises(db.InputError, match=message):
             db.export(posterior, path, inputs)
     assert not list(tmp_path.iterdir())
+
+
+class Odd(nn.Module):
+    def __init__(self, size):
+        super().__init__()
+        self.inner, self.size = nn.Linear(3, 1), size
+
+    def forward(self, mean):
+        parts = mean.split(self.size) if self.size else [mean]
+        return torch.cat([self.inner(part) for part in parts]).squeeze()
+
+
+def test_a_model_that_splits_its_batch_is_refused_and_an_input_may_have_any_name(tmp_path):
+    (x, y), path = wave(20), tmp_path / "m.onnx"
+    fits = [db.fit(Odd(n), ({"mean": x}, y), likelihood="gaussian", method=BRIEF) for n in (0, 128)]
+    assert db.export(fits[0], path, {"mean": x}).inputs == ("input mean",)
+    with pytest.raises(db.InputError, match="beyond 128 rows"):
+        db.export(fits[1], path, {"mean": x})
 
 
 def test_a_graph_that_does_not_match_is_not_kept(tmp_path):

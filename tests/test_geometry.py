@@ -4,7 +4,17 @@ import more_models
 import pytest
 import torch
 import zoo
-from problems import LINE, LINE_X, LINE_Y, assert_readable, line_at_mode, mlp, trained_mlp, wave
+from problems import (
+    LINE,
+    LINE_X,
+    LINE_Y,
+    assert_readable,
+    labelled,
+    line_at_mode,
+    mlp,
+    trained_mlp,
+    wave,
+)
 from torch import nn
 from torch.func import functional_call
 from torch.testing import assert_close
@@ -40,26 +50,26 @@ def classifier():
     inner = p.diag_embed() - p[:, :, None] * p[:, None]
     fisher = torch.einsum("nci,ncd,ndj->ij", jacobian, inner, jacobian)
     batches = list(zip(x.split([30, 1, 14]), y.split([30, 1, 14]), strict=True))
-    return model, batches, {"hessian": hessian, "fisher": fisher}
+    return model, batches, {"hessian": hessian, "ggn": fisher}
 
 
 def test_the_spectrum_of_the_line():
     energy = db.geometry.spectrum(line_at_mode(), DATA, **LINE)
     assert (energy.largest, energy.smallest) == pytest.approx((71.284271, 14.715729))
     fisher = db.geometry.spectrum(
-        line_at_mode(), DATA, likelihood=LINE["likelihood"], matrix="fisher", per_row=True
+        line_at_mode(), DATA, likelihood=LINE["likelihood"], curvature="ggn", per_row=True
     )
     assert (5 * fisher.largest, 5 * fisher.smallest) == pytest.approx((68.284271, 11.715729))
     assert (energy.trace, fisher.trace) == pytest.approx((86, 16))
     assert fisher.of == "Fisher matrix of the summed NLL, per row"
 
 
-@pytest.mark.parametrize("matrix", ["hessian", "fisher"])
+@pytest.mark.parametrize("matrix", ["hessian", "ggn"])
 def test_lanczos_matches_the_dense_matrix_with_unequal_batches(classifier, matrix):
     model, batches, dense = classifier
     exact = torch.linalg.eigvalsh(dense[matrix])
     found = db.geometry.spectrum(
-        model, batches, likelihood="categorical", matrix=matrix, steps=60, starts=8
+        model, batches, likelihood="categorical", curvature=matrix, steps=60, starts=8
     )
     assert len(exact) > 60
     assert (found.largest, found.smallest) == pytest.approx(exact[[-1, 0]].tolist(), abs=1e-5)
@@ -83,7 +93,7 @@ def test_lanczos_with_little_room_still_finds_the_extremes_and_the_moments(monke
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize("matrix", ["hessian", "fisher"])
+@pytest.mark.parametrize("matrix", ["hessian", "ggn"])
 def test_products_on_every_model_are_symmetric(name, matrix):
     case = CASES[name]()
     before = copy.deepcopy(case.model.state_dict())
@@ -109,7 +119,7 @@ class OnceDifferentiable(torch.autograd.Function):
         return slope / ctx.saved_tensors[0].cosh().square()
 
 
-@pytest.mark.parametrize("matrix", ["hessian", "fisher"])
+@pytest.mark.parametrize("matrix", ["hessian", "ggn"])
 def test_a_layer_without_second_derivatives_is_differenced(classifier, matrix):
     class Custom(nn.Module):
         def forward(self, x):
@@ -118,7 +128,7 @@ def test_a_layer_without_second_derivatives_is_differenced(classifier, matrix):
     model, batches, dense = classifier
     model[1] = Custom()
     found = db.geometry.spectrum(
-        model, batches, likelihood="categorical", matrix=matrix, steps=30, starts=1
+        model, batches, likelihood="categorical", curvature=matrix, steps=30, starts=1
     )
     assert found.largest == pytest.approx(torch.linalg.eigvalsh(dense[matrix])[-1].item(), rel=1e-6)
 
@@ -256,7 +266,7 @@ def test_the_map_of_a_linear_subspace_is_its_gaussian():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda m: db.geometry.spectrum(m, DATA, **LINE, matrix="ggn"), "hessian"),
+        (lambda m: db.geometry.spectrum(m, DATA, **LINE, curvature="ggn"), "hessian"),
         (lambda m: db.geometry.spectrum([m, m], DATA, **LINE), "one model"),
         (lambda m: db.geometry.surface(m, DATA, **LINE, directions=(0, 2)), "2 eigenvectors"),
         (lambda m: db.geometry.surface(m, DATA, **LINE, directions=(0,)), "two directions"),
@@ -270,3 +280,13 @@ def test_the_map_of_a_linear_subspace_is_its_gaussian():
 def test_bad_requests_are_refused(call, message):
     with pytest.raises(db.InputError, match=message):
         call(line_at_mode())
+
+
+def test_the_spectrum_of_a_batchnorm_model_is_one_matrix_by_either_path():
+    model, data = nn.Sequential(mlp(3, 8), nn.BatchNorm1d(8), nn.Tanh(), mlp(8, 2)), labelled(60, 2)
+    data = torch.randn(60, 3), data[1]
+    dense, iterated = (
+        db.geometry.spectrum(model, data, likelihood="categorical", steps=steps).largest
+        for steps in (100, 40)
+    )
+    assert dense == pytest.approx(iterated, rel=1e-3)

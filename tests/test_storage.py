@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -113,6 +114,20 @@ def test_ones_own_code_is_passed_again(tmp_path):
     assert db.evaluate(db.load(tmp_path / "m", mlp(3, 1), **own), data) == db.evaluate(
         posterior, data
     )
+
+
+def test_what_the_file_has_cannot_be_replaced(saved, tmp_path):
+    posterior, path = saved
+    assert db.load(path, mlp(3, 5, 1), likelihood="gaussian", prior=posterior.prior).prior
+    for name, other in [("likelihood", db.likelihoods.Gaussian(noise_sd=5)), ("prior", "junk")]:
+        with pytest.raises(db.InputError, match=name):
+            db.load(path, mlp(3, 5, 1), **{name: other})
+
+
+def test_a_zero_of_numpys_is_stored_as_a_number(tmp_path):
+    likelihood = db.likelihoods.Heteroscedastic(min_sd=np.float32(0))
+    db.fit(mlp(3, 2), wave(20), likelihood=likelihood, method=BRIEF).save(tmp_path / "m")
+    assert db.load(tmp_path / "m", mlp(3, 2)).likelihood == db.likelihoods.Heteroscedastic()
 
 
 def test_a_kill_during_saving_leaves_the_old_file(saved):

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset, default_collate
 
 import dubito as db
-from dubito.inference import fit_checks
+from dubito.inference import quality
 from dubito.inference.problem import Problem
 from dubito.studies import sweeps
 
@@ -180,7 +180,7 @@ def test_a_sweeps_error_counts_rows_and_not_their_labels(copies):
     data = (torch.zeros(4, 1), (2 * nll).sqrt()[:, None].expand(-1, copies))
     nn.init.zeros_(model[0].bias)
     problem = Problem.pose(model, data, db.likelihoods.Gaussian(noise_sd=1))
-    point = sweeps._scored(fit_checks.as_it_is(problem), problem, problem.data)
+    point = sweeps._scored(quality.as_it_is(problem), problem, problem.data)
     assert_close(point.nll - 0.918939, nll, rtol=0, atol=1e-5)
 
 

@@ -10,9 +10,9 @@ from torch.testing import assert_close
 import dubito as db
 from dubito.base.run import Run
 from dubito.base.spaces import Affine
-from dubito.inference.curves import Bezier
 from dubito.inference.flat_prior import FlatPrior
 from dubito.inference.problem import Problem, Region
+from dubito.inference.stochastic.curves import Bezier
 from dubito.samplers.iterates import Moments
 
 

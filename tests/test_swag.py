@@ -12,9 +12,9 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
 import dubito as db
-from dubito.inference import averaging
 from dubito.inference.draws import Draws
 from dubito.inference.problem import Problem
+from dubito.inference.stochastic import averaging
 from dubito.samplers.iterates import LowRank, Moments
 
 brief = pytest.mark.filterwarnings("ignore::dubito.errors.TrustWarning")
@@ -85,7 +85,7 @@ def test_the_collector_in_a_users_loop_gives_the_same_posterior_across_a_checkpo
     model, (x, y) = mlp(3, 4, 1).double(), wave(30)
     in_order = torch.arange(30).view(3, 10).tolist()
     batches = DataLoader(TensorDataset(x.double(), y.double()), batch_sampler=in_order)
-    method = db.SWAG(epochs=20, start=10, learning_rate=0.01, initial_rate=0.03, rank=4)
+    method = db.SWAG(epochs=20, start=10, learning_rate=0.01, initial_learning_rate=0.03, rank=4)
     ours = db.fit(model, batches, method=method, **LINE)
 
     optimiser = torch.optim.SGD(model.parameters(), lr=0.03, momentum=0.9, weight_decay=3 / 30)

@@ -10,8 +10,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import dubito as db
-from dubito.inference import local_noise
-from dubito.inference.gradients import Gradients
+from dubito.inference.stochastic import local_noise
+from dubito.inference.stochastic.gradients import Gradients
 from dubito.samplers import families
 from dubito.samplers.frames import Frame
 

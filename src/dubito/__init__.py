@@ -11,9 +11,10 @@ if TYPE_CHECKING:
     from dubito.comparison import compare
     from dubito.errors import FitError, InputError, TrustWarning
     from dubito.evaluation import evaluate
-    from dubito.exporting import export
+    from dubito.exporting import Exported, export
     from dubito.fitting import fit
     from dubito.inference.posterior import Posterior
+    from dubito.inference.ranking import Comparison
     from dubito.loading import load
     from dubito.methods import (
         HMC,
@@ -29,10 +30,12 @@ if TYPE_CHECKING:
         Ensemble,
         Laplace,
         MCDropout,
+        Method,
         Subspace,
     )
     from dubito.predictive import Predictive
     from dubito.reporting import report
+    from dubito.tables.posterior import TablePosterior
 
 __all__ = [
     "HMC",
@@ -45,16 +48,20 @@ __all__ = [
     "SWAG",
     "VI",
     "Check",
+    "Comparison",
     "EllipticalSlice",
     "Ensemble",
+    "Exported",
     "FitError",
     "InputError",
     "Laplace",
     "MCDropout",
+    "Method",
     "Posterior",
     "Predictive",
     "Shard",
     "Subspace",
+    "TablePosterior",
     "TrustWarning",
     "calibrate",
     "compare",
@@ -77,7 +84,10 @@ __all__ = [
 _HOMES = {
     **dict.fromkeys(("HMC", "MAP", "MCLMC", "NUTS", "SGMCMC", "SMC", "SWA", "SWAG"), "methods"),
     **dict.fromkeys(("VI", "EllipticalSlice", "Ensemble", "Laplace", "MCDropout"), "methods"),
-    "Subspace": "methods",
+    **dict.fromkeys(("Method", "Subspace"), "methods"),
+    "Comparison": "inference.ranking",
+    "Exported": "exporting",
+    "TablePosterior": "tables.posterior",
     "Check": "checks",
     "FitError": "errors",
     "InputError": "errors",
@@ -98,7 +108,7 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(import_module(f"dubito.{_HOMES[name]}"), name)
-    if name in __all__:
+    if name in (*__all__, "sklearn"):
         return import_module(f"dubito.{name}")
     if name == "__version__":
         return import_module("importlib.metadata").version("dubito")

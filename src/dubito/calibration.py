@@ -5,20 +5,19 @@ import warnings
 from dataclasses import replace
 from typing import Any, Literal
 
-import torch
 from torch import Tensor
 
 from dubito.base.shards import Shard
-from dubito.checks import Check, judge, warn_of
+from dubito.checks import Check, judge, updated, warn_of
 from dubito.errors import InputError, TrustWarning
-from dubito.inference import unseen_checks
+from dubito.inference.checking import unseen_checks
 from dubito.inference.posterior import Posterior, as_posterior
 from dubito.predictive import Predictive, classes
 from dubito.predictive.adjustments import Adjustment, Conformal, Temperature
 
 _FEW, _WIDEST = 50, 100.0
 #: These judged the posterior as it was.
-_OUTDATED = ("skill", "coverage", "width", "calibration", "point_estimate", "conformal")
+_OUTDATED = (*unseen_checks.NAMES, "conformal")
 
 
 def calibrate(
@@ -62,15 +61,15 @@ def calibrate(
     fresh = [*unseen_checks.of(values, None, f'Try method="{other}".'), check]
     fresh = [one for one in fresh if one.name != "width" or method == "temperature"]
     warn_of(fresh)
-    checks = [one for one in posterior.checks if one.name not in (*_OUTDATED, check.name)]
-    return replace(posterior, checks=(*checks, *fresh))
+    checks = [one for one in posterior.checks if one.name not in _OUTDATED]
+    return replace(posterior, checks=updated(checks, fresh))
 
 
 def _best_temperature(posterior: Posterior, data: Any) -> tuple[Temperature, Check, int]:
     from scipy.optimize import minimize_scalar
 
     pairs = [_compact(p, targets) for p, targets in posterior._on(data)]
-    count = sum(int(p.likelihood.observed(p.align(targets)).sum()) for p, targets in pairs)
+    count = sum(int(p.likelihood.observed(p._aligned(targets)).sum()) for p, targets in pairs)
 
     def nll(log_value: float) -> float:
         scaled = Temperature(math.exp(log_value))
@@ -81,9 +80,10 @@ def _best_temperature(posterior: Posterior, data: Any) -> tuple[Temperature, Che
     is_flat = min(nll(-bound), nll(bound)) <= nll(best) + 1e-6
     # With no mistake among the rows, the best temperature is 0, which would claim certainty.
     value = 1.0 if is_flat and nll(-bound) <= nll(bound) else math.exp(best)
-    what = "temperature" if pairs[0][0].is_classes else "factor on the noise"
+    is_classes = pairs[0][0].is_classes
+    what = "temperature" if is_classes else "factor on the noise"
     check = judge(
-        "temperature",
+        "softmax_temperature" if is_classes else "noise_factor",
         value,
         f"The {what} is {value:.3g}, from {count:,} unseen values.",
         "They do not settle it. Give more, with some that the model gets wrong.",
@@ -96,9 +96,7 @@ def _compact(p: Predictive, targets: Tensor) -> tuple[Predictive, Tensor]:
     """For classes, only the mean over the draws is needed."""
     if not p.is_classes:
         return p, targets
-    logits = p.map_rows(lambda law: classes.log_probabilities(law).logsumexp(0))
-    labels = p.align(targets.to(logits.device))
+    logits = p._map_rows(lambda law: classes.log_probabilities(law).logsumexp(0))
+    labels = p._aligned(targets.to(logits.device))
     observed = p.likelihood.observed(labels)
-    return Predictive(logits[observed][None].double(), "categorical"), labels[observed].to(
-        torch.long
-    )
+    return Predictive(logits[observed][None].double(), "categorical"), labels[observed].long()

@@ -1,7 +1,7 @@
 """A verdict on one aspect of a posterior."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
@@ -44,6 +44,12 @@ def worst_of_each(checks: Iterable[Check]) -> tuple[Check, ...]:
         if _SEVERITY.index(check.verdict) > _SEVERITY.index(held.verdict):
             worst[check.name] = check
     return tuple(worst.values())
+
+
+def updated(checks: Iterable[Check], newer: Sequence[Check]) -> tuple[Check, ...]:
+    """The newer ones take the place of those with their names."""
+    names = {check.name for check in newer}
+    return (*(check for check in checks if check.name not in names), *newer)
 
 
 def checks_to_json(checks: Iterable[Check]) -> list[dict[str, str]]:

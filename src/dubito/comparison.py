@@ -11,14 +11,14 @@ from torch import nn
 from dubito.base.data import Data
 from dubito.base.run import Run
 from dubito.base.settings import brief
+from dubito.checks import updated
 from dubito.errors import InputError
 from dubito.fitting import fitted
-from dubito.inference import examination, fit_checks, landscape, unseen_checks
+from dubito.inference import landscape
+from dubito.inference.checking import fit_checks, unseen_checks
 from dubito.inference.flat_prior import PriorChoice
-from dubito.inference.posterior import NetworkPosterior
 from dubito.inference.problem import Problem
-from dubito.inference.ranking import FAILURES, Comparison, Trial, described
-from dubito.inference.stacking import Stacked
+from dubito.inference.ranking import Comparison, Trial, attempt, ranked
 from dubito.likelihoods import Likelihood
 from dubito.methods import MAP, SGMCMC, SWAG, Laplace, Subspace
 from dubito.methods.map import trained_start
@@ -64,9 +64,7 @@ def compare(
         problem,
         run,
     ):
-        unseen = Data(test, problem.network.placement, name="test")
-        examination.scan(unseen, problem.network, problem.likelihood)
-        unseen = unseen.holding(unseen.whole)  # So that all see the same rows in the same order.
+        unseen = problem.test_rows(test)
         if len(problem.starts) == 1 and any(
             c.verdict != "ok" for c in fit_checks.looks_trained(problem)
         ):
@@ -76,27 +74,18 @@ def compare(
             for name, method in named.items()
         ]
         outcomes = dict(zip(named, run.each(tasks, problem.network.placement.device), strict=True))
-    trials = {name: one for name, one in outcomes.items() if isinstance(one, Trial)}
-    failures = {name: one for name, one in outcomes.items() if isinstance(one, str)}
-    comparison = Comparison.of(trials, failures, list(trials))
-    members = {
-        n: t.posterior for n, t in trials.items() if isinstance(t.posterior, NetworkPosterior)
-    }
-    if not comparison.weights:
-        return comparison
-    return replace(comparison, stacked=Stacked.of(members, list(comparison.weights.values())))
+    return ranked(outcomes)
 
 
 def _trial(problem: Problem, method: Method, test: Data, run: Run) -> Trial | str:
-    started = time.perf_counter()
-    try:
+    def work() -> Trial:
+        started = time.perf_counter()
         posterior = fitted(problem, method, run)
         seconds, values = time.perf_counter() - started, posterior._pointwise(test)
-    except FAILURES as error:
-        return described(error)
-    found = unseen_checks.of(values, None, method._remedy)
-    others = [one for one in posterior.checks if one.name not in {check.name for check in found}]
-    return Trial(replace(posterior, checks=(*others, *found)), values, seconds)
+        checks = updated(posterior.checks, unseen_checks.of(values, None, method._remedy))
+        return Trial(replace(posterior, checks=checks), values, seconds)
+
+    return attempt(work)
 
 
 def _named(methods: Any) -> dict[str, Method]:

@@ -11,7 +11,7 @@ from dubito.base.settings import real_number, whole_number
 from dubito.errors import InputError
 from dubito.inference.posterior import Posterior, as_posterior
 from dubito.plots import style
-from dubito.predictive import Predictive, classes, numbers, scores
+from dubito.predictive import Predictive, numbers, scores
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -32,9 +32,14 @@ _ROOM = 2**25
 
 
 class Suggestions(NamedTuple):
-    #: Places among the candidates, the most urgent first.
+    """Chosen candidates.
+
+    Attributes:
+        rows: Places among the candidates, the most urgent first.
+        scores: Each one's own information, expected improvement, or value in its draw.
+    """
+
     rows: Tensor
-    #: Of each by itself: its information, its expected improvement, or its value in its draw.
     scores: Tensor
 
 
@@ -59,8 +64,7 @@ def to_label(posterior: Posterior, candidates: Any, count: int = 10) -> Suggesti
     gains = information(p).double()
     most = max(count, _ROOM // p.outputs[:, :1].numel())
     short = gains.argsort(descending=True, stable=True)[:most]
-    law = p._of_draws()._law(p.outputs[:, short])
-    values = classes.probabilities(law).sqrt() if p.is_classes else law.mean
+    values = p._by_draw(short).sqrt() if p.is_classes else p._by_draw(short)
     patterns = (values - values.mean(0)).movedim(1, 0).flatten(1)
     patterns = torch.nn.functional.normalize(patterns, dim=1, eps=1e-300)
     fresh, chosen = torch.ones_like(gains[short]), list[int]()
@@ -88,7 +92,7 @@ def expected_improvement(predictive: Predictive, best: float, *, goal: Goal = "m
         sd = law.latent_variance.sqrt() if isinstance(law, numbers.Widened) else 0 * gaps
         return _log_improvement(gaps, sd).exp().mean(0)
 
-    return predictive.map_rows(of)
+    return predictive._map_rows(of)
 
 
 def to_try(
@@ -145,10 +149,11 @@ class Deferral:
             wrong labels, or the squared error. Tied cases share their losses.
         threshold: The uncertainty, as entropy or variance, up to which cases are then kept.
         aurc: The mean of the risks.
+        coverage: Shares of the cases that are kept, rising to 1.
     """
 
     aurc: float
-    of: str
+    _loss: str
     coverage: Tensor = field(repr=False)
     risk: Tensor = field(repr=False)
     threshold: Tensor = field(repr=False)
@@ -172,7 +177,8 @@ class Deferral:
         return self.threshold[within[-1]].item(), self.coverage[within[-1]].item()
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        ax = style.axis(ax, "Share of cases that the model keeps", f"Risk ({self.of})")
+        """Risk against coverage."""
+        ax = style.axis(ax, "Share of cases that the model keeps", f"Risk ({self._loss})")
         ax.plot(self.coverage, self.risk, label="deferring the least certain", **style.line(0))
         ax.axhline(self.risk[-1].item(), label="deferring at random", **style.line(1))
         return style.legend(ax)
@@ -224,17 +230,16 @@ def _uncertain(posterior: Posterior, candidates: Any, name: str) -> Predictive:
 
 def _values(p: Predictive, label: int | None) -> Tensor:
     """`(draws, rows)`, without the noise."""
-    law = p._of_draws()._law(p.outputs)
+    each = p._by_draw()
     if p.is_classes:
-        probs = classes.probabilities(law)
-        if label is None and not isinstance(law, torch.distributions.Bernoulli):
+        if label is None and not isinstance(p._outline, torch.distributions.Bernoulli):
             raise InputError("the target is a class. Say which one's probability counts.")
         label = 1 if label is None else whole_number("label", label, at_least=0)
-        if label >= probs.shape[-1]:
-            raise InputError(f"label is {label}, and the classes are 0 to {probs.shape[-1] - 1}.")
+        if label >= each.shape[-1]:
+            raise InputError(f"label is {label}, and the classes are 0 to {each.shape[-1] - 1}.")
     elif label is not None:
         raise InputError("label is for classes, and the target is a number.")
-    values = (probs[..., label] if p.is_classes else law.mean).reshape(len(p.outputs), len(p), -1)
+    values = (each[..., label] if p.is_classes else each).reshape(len(p.outputs), len(p), -1)
     if values.shape[2] > 1:
         raise InputError(
             f"each candidate has {values.shape[2]} outputs, and only one can be a goal."

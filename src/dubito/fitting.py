@@ -11,7 +11,8 @@ from torch import nn
 from dubito.base.randomness import seeded
 from dubito.base.run import Run
 from dubito.checks import warn_of, worst_of_each
-from dubito.inference import fit_checks, identity, unseen_checks
+from dubito.inference import identity, quality
+from dubito.inference.checking import fit_checks, unseen_checks
 from dubito.inference.flat_prior import PriorChoice
 from dubito.inference.posterior import Posterior
 from dubito.inference.problem import Problem
@@ -82,6 +83,7 @@ def fit(
             output=output,
         )
         if problem.data.team.is_shared:
+            identity.require_same_everywhere(problem, method, run.seed)
             run = replace(run, workers=None, is_cluster=False)
         if checkpoint is not None:
             problem.require_unsharded("a checkpoint")
@@ -102,10 +104,11 @@ def fitted(problem: Problem, method: Method, run: Run) -> Posterior:
         checks += fit_checks.on_training_rows(problem, posterior)
         if problem.validation is not None:
             start = problem.starts if posterior.point is None else posterior.point
-            point = fit_checks.as_it_is(replace(problem, starts=start[:1]))
+            point = quality.as_it_is(replace(problem, starts=start[:1]))
             # Without its spread, the point estimate may well have more noise.
-            point = fit_checks.with_noise_from_validation(problem, point)
+            point = quality.with_noise_from_validation(problem, point)
             unseen, own = (one._pointwise(problem.validation) for one in (posterior, point))
-            is_a_point = len(posterior.draws) == 1 and posterior.belief.kind == "draws"
-            checks += unseen_checks.of(unseen, None if is_a_point else own, method._remedy)
+            checks += unseen_checks.of(
+                unseen, None if posterior._is_a_point else own, method._remedy
+            )
     return replace(posterior, checks=worst_of_each(checks), point=None)

@@ -173,8 +173,7 @@ class Heteroscedastic(Likelihood):
     max_sd: float | None = None
 
     def __post_init__(self) -> None:
-        if self.min_sd != 0:
-            self._real("min_sd", above=0)
+        self._real("min_sd", at_least=0)
         self._real("max_sd", above=self.min_sd)
 
     def distribution(self, outputs: Tensor) -> Distribution:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from dubito import exact, likelihoods, methods, priors
 from dubito.base import storage
 from dubito.base.files import as_path
-from dubito.base.settings import Custom, rebuild
+from dubito.base.settings import Custom, Settings, describe, rebuild
 from dubito.checks import checks_from_json
 from dubito.errors import InputError
 from dubito.exact.gp import GaussianProcessPosterior
@@ -19,7 +19,7 @@ from dubito.exact.linear import LinearPosterior
 from dubito.exact.logistic import LogisticPosterior
 from dubito.inference.beliefs import belief_of_kind
 from dubito.inference.draws import Draws
-from dubito.inference.flat_prior import PriorChoice
+from dubito.inference.flat_prior import PriorChoice, completed
 from dubito.inference.posterior import NetworkPosterior, Posterior
 from dubito.inference.stacking import Stacked
 from dubito.likelihoods import Likelihood
@@ -77,6 +77,8 @@ def restored(
 
     def inner(header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Any:
         if header["kind"] == "exact":
+            if any(given is not None for given in (likelihood, prior, output)):
+                raise InputError("an exact model has no likelihood, prior or output to pass again.")
             return _exact(header, tensors)
         if header["kind"] == "stacked":
             members = [
@@ -94,14 +96,13 @@ def restored(
         from dubito.tables.posterior import TablePosterior
 
         table = header["table"]
-        posterior = TablePosterior.around(posterior, Encoding.from_json(table), table["sketch"])
+        posterior = TablePosterior._around(posterior, Encoding.from_json(table), table["sketch"])
     return replace(posterior, _adjustments=own)
 
 
 def _exact(header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Posterior:
     kinds = (LinearPosterior, LogisticPosterior, GaussianProcessPosterior)
     classes = _classes(likelihoods) | _classes(priors) | _classes(exact)
-    classes = {name: value for name, value in classes.items() if isinstance(value, type)}
     settings = {name: rebuild(value, classes) for name, value in header["settings"].items()}
     kind: Any = {kind.__name__: kind for kind in kinds}[header["model"]]
     return kind(**settings, **tensors, checks=checks_from_json(header["checks"]))
@@ -134,7 +135,7 @@ def _of_a_network(
     return NetworkPosterior(
         method=rebuild(header["method"], _classes(methods)),
         likelihood=likelihoods.as_likelihood(likelihood),
-        prior=stored_prior if prior is None else prior,
+        prior=stored_prior if prior is None else _same_prior(prior, header, network),
         engine=header["engine"],
         checks=checks_from_json(header["checks"]),
         network=network,
@@ -169,9 +170,15 @@ def _filled(
     return module
 
 
+def _same_prior(given: PriorChoice, header: Mapping[str, Any], network: Network) -> PriorChoice:
+    if describe(prior := completed(given, network.layout)) != header["prior"]:
+        raise InputError(f"it was not fitted with the prior {given!r}. Leave prior out.")
+    return prior
+
+
 def _or_given(name: str, stored: Any, given: Any) -> Any:
     if not isinstance(stored, Custom):
-        if given is not None and given != stored and type(given) is not type(stored):
+        if given is not None and _unresolved(given) != _unresolved(stored):
             raise InputError(f"its {name} is {stored!r}, which cannot be replaced.")
         return stored
     if given is None or isinstance(given, str):
@@ -180,4 +187,17 @@ def _or_given(name: str, stored: Any, given: Any) -> Any:
 
 
 def _classes(module: Any) -> dict[str, type]:
-    return {name: getattr(module, name) for name in module.__all__}
+    """All that a file may construct."""
+    found = {name: getattr(module, name) for name in module.__all__}
+    return {
+        n: one for n, one in found.items() if isinstance(one, type) and issubclass(one, Settings)
+    }
+
+
+def _unresolved(setting: Any) -> Any:
+    """Without what the data settled."""
+    if type(setting) is likelihoods.Categorical:
+        return likelihoods.Categorical()
+    return (
+        likelihoods.BY_NAME.get(setting, lambda: setting)() if isinstance(setting, str) else setting
+    )

@@ -164,6 +164,7 @@ class BayesianRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]
     """
 
     def fit(self, X: Any, y: Any) -> Self:
+        """X is an array or a data frame, with at least 8 rows."""
         name, y = getattr(y, "name", None), _one_column(y, "numeric")
         warn_of(self._fit(X, y.astype(float), "regression", name).checks_)
         return self
@@ -187,6 +188,7 @@ class BayesianClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
     """
 
     def fit(self, X: Any, y: Any) -> Self:
+        """X is an array or a data frame, with at least 8 rows."""
         name, y = getattr(y, "name", None), _one_column(y, None)
         if y.dtype == object and any(label is None for label in y):
             raise InputError("y holds None. Leave out the rows that have no class.")
@@ -200,9 +202,11 @@ class BayesianClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         return self
 
     def predict_proba(self, X: Any) -> NDArray[np.float64]:
+        """`(rows, classes)`, averaged over the draws."""
         return self._by_piece(X, lambda p: p.probs)[0]
 
     def predict(self, X: Any) -> NDArray[Any]:
+        """The likeliest class."""
         likeliest = self.predict_proba(X).argmax(1)
         return self.classes_[likeliest]
 

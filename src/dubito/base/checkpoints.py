@@ -10,7 +10,9 @@ if others hold the same tensor. It may have `_resumed`, which is called once the
 import dataclasses
 import hashlib
 import json
+import math
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -23,15 +25,18 @@ from torch import Tensor
 
 from dubito.base import randomness, storage
 from dubito.base.files import as_path, replacing
-from dubito.errors import InputError
+from dubito.errors import FitError, InputError
 
 _MANIFEST = "run.json"
+#: The part of an identity that holds computed numbers, which may differ by rounding.
+BEHAVIOUR = "code"
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
     device: torch.device
+    scope: str = ""
     _loops: Counter[str] = field(default_factory=Counter)
 
     @classmethod
@@ -44,7 +49,7 @@ class Checkpoint:
         try:
             if manifest.is_file():
                 theirs = json.loads(manifest.read_text("utf-8"))
-                if other := [name for name in ours if theirs[name] != ours[name]]:
+                if other := _differences(ours, theirs):
                     raise InputError(
                         f"the checkpoint {folder} is of a run that differs in its "
                         f"{' and '.join(other)}. Repeat that run, or name a new folder."
@@ -65,16 +70,28 @@ class Checkpoint:
             ) from None
         return cls(manifest.parent.resolve(), device)
 
+    def for_tasks(self, count: int) -> list["Checkpoint"]:
+        """Each counts its own loops, since a worker's counts never come back."""
+        self._loops["tasks"] += 1
+        scopes = (f"{self.scope}{self._loops['tasks']}.{index}/" for index in range(count))
+        return [Checkpoint(self.folder, self.device, scope) for scope in scopes]
+
     def next_file(self, task: str) -> Path:
         """For the next loop of that task."""
         self._loops[task] += 1
-        name = hashlib.sha256(task.encode()).hexdigest()[:16]
+        name = hashlib.sha256((self.scope + task).encode()).hexdigest()[:16]
         return self.folder / f"{name}-{self._loops[task]}.state"
 
     def save(self, path: Path, state: SimpleNamespace, place: Mapping[str, int]) -> None:
         tensors: dict[str, Tensor] = {}
         both = [vars(state), randomness.state_of_all(self.device)]
-        storage.write(path, {"state": _stored(both, tensors), **place}, tensors)
+        try:
+            storage.write(path, {"state": _stored(both, tensors), **place}, tensors)
+        except OSError as error:
+            raise FitError(
+                f"cannot write the checkpoint {self.folder}: {error.strerror or error}. "
+                "The same call goes on from there once that is mended."
+            ) from error
 
     def restore(self, path: Path, state: SimpleNamespace) -> Mapping[str, Any] | None:
         """Returns its `place`, if the loop has saved one."""
@@ -100,8 +117,15 @@ def digest(values: Iterable[Any]) -> str:
             total.update(f"{value.dtype}{tuple(value.shape)}".encode())
             total.update(value.reshape(-1).view(torch.uint8).numpy().data if value.numel() else b"")
         else:
-            total.update(repr(value).encode())
+            total.update(re.sub(" at 0x[0-9a-fA-F]+", "", repr(value)).encode())
     return total.hexdigest()
+
+
+def _differences(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> list[str]:
+    if plain := [name for name in ours if name != BEHAVIOUR and theirs[name] != ours[name]]:
+        return plain
+    pairs = zip(ours.get(BEHAVIOUR, ()), theirs.get(BEHAVIOUR, ()), strict=False)
+    return [] if all(math.isclose(*pair, rel_tol=1e-4) for pair in pairs) else [BEHAVIOUR]
 
 
 def _attributes(value: Any) -> list[str]:

@@ -1,9 +1,10 @@
 """The global generators, which users' layers and loaders draw from."""
 
 import contextlib
+import itertools
 import random
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -24,6 +25,9 @@ def set_all(state: list[Any], device: torch.device) -> None:
     np.random.set_state(("MT19937", keys.numpy(), *rest))  # type: ignore[arg-type]
 
 
+Item = TypeVar("Item")
+
+
 @contextlib.contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Seed them, and afterwards put them back as they were."""
@@ -38,3 +42,12 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
         yield
     finally:
         set_all(before, device)
+
+
+def apart(items: Iterator[Item], device: torch.device) -> Iterator[Item]:
+    """Each is made under a seed of its own. Between them, the random state is the caller's."""
+    for index in itertools.count():
+        with seeded(index, device):
+            if (item := next(items, None)) is None:
+                return
+        yield item

@@ -103,14 +103,18 @@ class Run:
         self, tasks: Sequence[tuple[Callable[["Run"], Result], "Run"]], device: torch.device
     ) -> list[Result]:
         """Independent functions, each with its own run, whose seed the global generators get."""
+        if self.checkpoint is not None:
+            pairs = zip(tasks, self.checkpoint.for_tasks(len(tasks)), strict=True)
+            tasks = [(task, replace(run, checkpoint=own)) for (task, run), own in pairs]
         if self.workers is None:
             return [_seeded_call(task, run, device) for task, run in tasks]
         import joblib
 
         alone = {"threads": 1, "workers": None, "is_cluster": False, "progress": False}
+        parent = None if self.is_cluster else os.getpid()
         # As no arguments: Dask would scatter those, and lose them with a worker.
         calls: list[Any] = [
-            (functools.partial(_alone, task, replace(run, **alone), device), (), {})  # type: ignore[arg-type]
+            (functools.partial(_alone, task, replace(run, **alone), device, parent), (), {})  # type: ignore[arg-type]
             for task, run in tasks
         ]
         pool = joblib.Parallel(self.workers, batch_size=1, return_as="generator", max_nbytes=None)
@@ -151,8 +155,25 @@ def _seeded_call(task: Callable[[Run], Result], run: Run, device: torch.device) 
         return task(run)
 
 
-def _alone(task: Callable[[Run], Result], run: Run, device: torch.device) -> Result:
+@functools.cache
+def _end_with(parent: int) -> None:
+    """A worker whose parent was killed would go on writing to the checkpoint."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    if os.getppid() == parent:
+        threading.Thread(target=watch, daemon=True).start()
+
+
+def _alone(
+    task: Callable[[Run], Result], run: Run, device: torch.device, parent: int | None
+) -> Result:
     """With one thread, so that workers do not crowd each other and sums have one order."""
+    if parent is not None:
+        _end_with(parent)
     with _ONE_AT_A_TIME:
         threads = torch.get_num_threads()
         torch.set_num_threads(1)

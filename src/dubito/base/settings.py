@@ -17,15 +17,20 @@ def whole_number(name: str, value: Any, *, at_least: int) -> int:
 
 
 def real_number(
-    name: str, value: Any, *, above: float = -math.inf, below: float = math.inf
+    name: str,
+    value: Any,
+    *,
+    above: float = -math.inf,
+    at_least: float = -math.inf,
+    below: float = math.inf,
 ) -> float:
     if getattr(value, "ndim", None) == 0:
         value = value.item()
     is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if is_real and above < float(value) < below:
+    if is_real and above < float(value) < below and float(value) >= at_least:
         return float(value)
-    bounds = [f" above {above:g}"] if above > -math.inf else []
-    bounds += [f" below {below:g}"] if below < math.inf else []
+    limits = {"above": above, "of at least": at_least, "below": below}
+    bounds = [f" {word} {limit:g}" for word, limit in limits.items() if math.isfinite(limit)]
     raise InputError(f"{name} is {value!r}. It must be a finite number{' and'.join(bounds)}.")
 
 
@@ -40,9 +45,9 @@ class Settings:
             value = whole_number(self._label(name), getattr(self, name), at_least=at_least)
             object.__setattr__(self, name, value)
 
-    def _real(self, *names: str, above: float = -math.inf, below: float = math.inf) -> None:
+    def _real(self, *names: str, **limits: float) -> None:
         for name in self._given(names):
-            value = real_number(self._label(name), getattr(self, name), above=above, below=below)
+            value = real_number(self._label(name), getattr(self, name), **limits)
             object.__setattr__(self, name, value)
 
     def _choice(self, name: str, *options: str) -> None:

@@ -85,8 +85,12 @@ def compare(
         )
     if json:
         entries = [
-            {"method": e.name, **e.scores, "behind": e.behind, "error": e.error, "tied": e.is_tied}
-            | {"seconds": e.seconds, "doubts": [check.advice for check in e.doubts]}
+            {"method": e.name, **e.scores, "behind": e.behind, "is_tied": e.is_tied}
+            | {
+                "standard_error": e.standard_error,
+                "seconds": e.seconds,
+                "doubts": [check.advice for check in e.doubts],
+            }
             for e in found.entries
         ]
         stacked = {"weights": found.weights, "stacked_nll": found.stacked_nll}
@@ -139,7 +143,7 @@ def suggest(
         goal: Learn takes the rows whose targets would teach most; max and min seek the best target.
         count: How many rows.
         rule: For max and min: by expected improvement, or the best under a random draw each.
-        best: The value to beat. By default, the best prediction among the candidates.
+        best: The value to beat. By default the best prediction, up to the best training value.
         label: For max and min of a class: the one whose chance counts.
         out: As for dubito predict.
         seed: Of the draws for thompson.
@@ -165,9 +169,8 @@ def suggest(
     table = encoding.matched(read_table(candidates, encoding.names, flags.reading()))
     posterior = dataclasses.replace(posterior, _encoding=encoding.adapted(table))
     printing.notes(table.notices)
-    if (
-        best is None and goal != "learn" and rule == "improvement"
-    ):  # One bar for all the heats below.
+    # One bar for all the heats below.
+    if best is None and goal != "learn" and rule == "improvement":
         pieces = posterior._pieces(*posterior._encoded(table))
         means = torch.cat([p.mean if place is None else p.probs[:, place] for p, _ in pieces])
         best = decisions._to_beat(posterior, means, goal)

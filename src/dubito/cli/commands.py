@@ -136,9 +136,8 @@ def predict(
     posterior, rows, unfamiliar = files.table_model(model).to(device), 0, 0
     encoding = posterior._encoding
     with opened(data, encoding.names, flags.reading()) as tables:
-        for table in map(
-            encoding.matched, tables
-        ):  # So that a bad cell stops it before any output.
+        # A first pass, so that a bad cell stops it before any output.
+        for table in map(encoding.matched, tables):
             encoding, rows = encoding.adapted(table), rows + len(table)
         printing.notes(table.notices)
         run = Run(progress=None if out or not sys.stdout.isatty() else False)
@@ -200,7 +199,7 @@ def export(
     print(f"inputs:  {listed(found.inputs, 20)}\noutputs: {listed(found.outputs)}")
     if found.thinning_cost is not None:
         print(f"Keeping {found.draws} draws changes the nll by {found.thinning_cost:+.4f}.")
-    print(f"Wrote {out}, whose {found.draws} draws match predict to {found.error:.0e}.")
+    print(f"Wrote {out}, whose {found.draws} draws match predict to {found.mismatch:.0e}.")
 
 
 def evaluate(model: Path, data: Data, /, *, json: Switch = False, flags: Flags = NO_FLAGS) -> None:

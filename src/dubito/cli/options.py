@@ -31,13 +31,15 @@ Switch = Annotated[bool, Parameter(negative=())]
 @Parameter(name="*", group="Reading, where the file leaves it open")
 @dataclass(frozen=True, kw_only=True)
 class Flags:
-    """Args:
-    header: The line that has the headings. 0 means none, and columns go by number from 1.
-    separator: One character, or tab.
-    decimal: The decimal mark: . or ,
-    dates: How to read 01/02/2024.
-    encoding: Such as shift_jis, where it is not UTF-8, UTF-16 or Windows-1252.
-    sheet: Of a workbook, by name.
+    """How to read a table.
+
+    Args:
+        header: The line that has the headings. 0 means none, and columns go by number from 1.
+        separator: One character, or tab.
+        decimal: The decimal mark: . or ,
+        dates: How to read 01/02/2024.
+        encoding: Such as shift_jis, where it is not UTF-8, UTF-16 or Windows-1252.
+        sheet: Of a workbook, by name.
     """
 
     header: int | None = None
@@ -61,9 +63,11 @@ class Flags:
 @Parameter(name="*", group="Workers")
 @dataclass(frozen=True, kw_only=True)
 class Workers:
-    """Args:
-    jobs: Cores to use; -1 for all.
-    scheduler: The address of a Dask scheduler, whose workers then run the chains and folds.
+    """Who does the work.
+
+    Args:
+        jobs: Cores to use; -1 for all.
+        scheduler: The address of a Dask scheduler, whose workers then run the chains and folds.
     """
 
     jobs: int | None = None
@@ -91,9 +95,15 @@ def _client(address: str) -> Any:
     except ImportError:
         raise InputError("--scheduler needs Dask: pip install 'dubito[dask]'.") from None
     try:
-        return Client(address, timeout=10)
+        client = Client(address, timeout=10)
     except (OSError, ValueError) as error:
         raise InputError(f"no Dask scheduler answers at {address} ({summarise(error)}).") from None
+    try:
+        client.wait_for_workers(1, timeout=10)
+    except TimeoutError:
+        client.close()
+        raise InputError(f"the Dask scheduler at {address} has no workers. Start some.") from None
+    return client
 
 
 NO_FLAGS, HERE = Flags(), Workers()

@@ -32,9 +32,11 @@ _MAX_PASSES, _MAX_PASS_WORK = 8000, 2 * 10**9
 
 @dataclass(frozen=True)
 class Request:
-    """Attributes:
-    groups: The parameters, those of one layer together if they may share a block.
-    precisions: For "full" under unequal priors: the block is then relative to these.
+    """Which curvature is wanted, and of what.
+
+    Attributes:
+        groups: The parameters, those of one layer together if they may share a block.
+        precisions: For "full" under unequal priors: the block is then relative to these.
     """
 
     structure: Structure

@@ -16,7 +16,7 @@ from dubito.errors import FitError
 from dubito.likelihoods import Likelihood
 from dubito.network import Network
 
-Matrix = Literal["hessian", "fisher"]
+Matrix = Literal["hessian", "ggn"]
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class Products:
         with self.network.holding(weights, self.buffers):
             values = self._values(batch)
             # Jᵀu is linear in u, and its derivative there gives J v.
-            dummy = torch.ones_like(values, requires_grad=self.matrix == "fisher")
+            dummy = torch.ones_like(values, requires_grad=self.matrix == "ggn")
             (pulled,) = torch.autograd.grad(values, weights, dummy, create_graph=True)
             if not pulled.requires_grad:
                 return torch.zeros_like(vector)
@@ -122,6 +122,6 @@ class Products:
         """The NLL, or the columns whose gradients' outer products make the Fisher matrix."""
         with PlainWeightNorm():
             outputs = self.network.run(batch.inputs)
-        if self.matrix == "fisher":
+        if self.matrix == "ggn":
             return whitening.fisher(self.likelihood, outputs, batch.targets, self.log_noise)[0]
         return -self.likelihood.log_prob(outputs[None], batch.targets, self.log_noise).sum()

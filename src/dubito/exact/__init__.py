@@ -1,14 +1,17 @@
 """Models whose posterior is known: baselines, and oracles for the other methods."""
 
-from dubito.exact.gp import gaussian_process
+from dubito.exact.gp import GaussianProcessPosterior, gaussian_process
 from dubito.exact.kernels import RBF, InfiniteNetwork, Linear, RandomFeatures
-from dubito.exact.linear import linear_regression
-from dubito.exact.logistic import logistic_regression
+from dubito.exact.linear import LinearPosterior, linear_regression
+from dubito.exact.logistic import LogisticPosterior, logistic_regression
 
 __all__ = [
     "RBF",
+    "GaussianProcessPosterior",
     "InfiniteNetwork",
     "Linear",
+    "LinearPosterior",
+    "LogisticPosterior",
     "RandomFeatures",
     "gaussian_process",
     "linear_regression",

@@ -111,7 +111,7 @@ def gaussian_process(
         "Use a network, or linear_regression on RandomFeatures(...).features(inputs).",
     )
     some = torch.randperm(len(table), generator=torch.Generator().manual_seed(0))[:_TUNING_ROWS]
-    least = real_number("min_noise_sd", min_noise_sd)
+    least = real_number("min_noise_sd", min_noise_sd, at_least=0)
     kernel, noise_sd = _tuned(kernel, noise_sd, least, table[some], values[some])
     root, whitened, jitter = _factored(kernel(table, table), table.new_tensor(noise_sd), values)
     finding = f"A variance of {jitter:.2g} was added to the noise, to factor the covariance."

@@ -133,7 +133,8 @@ class InfiniteNetwork(Kernel):
     def __post_init__(self) -> None:
         self._choice("activation", "relu", "erf")
         self._whole("depth", at_least=1)
-        self._real("variance", "weight_sd", *["bias_sd"] * (self.bias_sd != 0), above=0)
+        self._real("variance", "weight_sd", above=0)
+        self._real("bias_sd", at_least=0)
 
     @property
     def _settings(self) -> dict[str, Any]:

@@ -106,7 +106,7 @@ def linear_regression(
         if prior_precision is None
         else real_number("prior_precision", prior_precision, above=0),
         None if noise_sd is None else real_number("noise_sd", noise_sd, above=0) ** 2,
-        real_number("min_noise_sd", min_noise_sd) ** 2,
+        real_number("min_noise_sd", min_noise_sd, at_least=0) ** 2,
     )
     determined = fit.determined(precision * variance)
     checks = collapsed("prior_precision", determined) if prior_precision is None else []

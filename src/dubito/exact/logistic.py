@@ -22,7 +22,7 @@ from dubito.exact.posterior import (
     training_rows,
     with_intercept,
 )
-from dubito.inference import diagnostics
+from dubito.inference.checking import diagnostics
 from dubito.likelihoods import Bernoulli, Categorical
 from dubito.predictive import Predictive
 from dubito.priors import Normal

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from dubito.exporting.graphs import Graph
+from dubito.tables.cells import MISSING
 from dubito.tables.encoding import Encoding
 from dubito.tables.features import (
     LINEAR_RANGE,
@@ -52,9 +53,10 @@ def add(graph: Graph, encoding: Encoding, names: list[str], values: list[Any]) -
     for name, feature, example in zip(names, encoding.features, values, strict=True):
         if isinstance(feature, CategoryFeature):
             pairs = list(enumerate(zip(feature.categories, feature.spellings, strict=True)))
-            codes = {
-                form: code for code, (key, _) in pairs for form in (key, key.upper(), key.title())
-            }
+            keys = [
+                (code, word) for code, (key, _) in pairs for word in ([key] if key else MISSING)
+            ]
+            codes = {form: code for code, key in keys for form in (key, key.upper(), key.title())}
             codes |= {spelling: code for code, (_, spelling) in pairs}
             name = graph.node(
                 "LabelEncoder",

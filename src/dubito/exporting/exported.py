@@ -19,7 +19,9 @@ from dubito.errors import FitError, InputError, summarise
 from dubito.exporting import summaries
 from dubito.inference.beliefs import Empirical
 from dubito.inference.draws import Draws
+from dubito.inference.laplace.gaussian import BlockGaussian
 from dubito.inference.posterior import NetworkPosterior, Posterior, as_posterior
+from dubito.inference.stacking import Stacked
 from dubito.predictive import Predictive
 from dubito.tables.posterior import TablePosterior
 
@@ -32,12 +34,20 @@ _MAX_BYTES = 2**31 - 2**26
 
 
 class Exported(NamedTuple):
+    """What was written.
+
+    Attributes:
+        inputs: The graph's, by name.
+        outputs: The same.
+        draws: How many it holds.
+        mismatch: The largest difference from `predict`, as a share of each output's size.
+        thinning_cost: What thinning added to the NLL on `data`, in nats. None without thinning.
+    """
+
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     draws: int
-    #: The largest difference from `predict` on the examples, as a share of each output's size.
-    error: float
-    #: What thinning added to the NLL on `data`, in nats. None if nothing was thinned.
+    mismatch: float
     thinning_cost: float | None
 
 
@@ -99,7 +109,7 @@ def _network_of(posterior: Posterior) -> NetworkPosterior:
     if not isinstance(inner, NetworkPosterior):
         raise InputError(
             "a stack has no graph. Export its best member."
-            if inner.method == "stacking"
+            if isinstance(inner, Stacked)
             else "an exact model has no graph. Export a network, or serve it from its own file."
         )
     return inner
@@ -140,8 +150,11 @@ def _of_a_table(graph: "Graph", posterior: TablePosterior) -> _Built:
     from dubito.exporting import columns
 
     encoding = posterior._encoding
-    taken = {*summaries.OF_CLASSES, *summaries.OF_NUMBERS, "unfamiliar"}
-    names = [f"input {f.name}" if f.name in taken else f.name for f in encoding.features]
+    if isinstance(_network_of(posterior).belief, BlockGaussian):
+        raise InputError(
+            "Laplace over all weights has no graph. Fit without --method, or with swag."
+        )
+    names = [_unlike_outputs(feature.name) for feature in encoding.features]
     values = columns.examples(encoding)
     encoded, marks = columns.add(graph, encoding, names, values)
     inputs, unfamiliar = encoding.of_values(iter(values), len(values[0]))
@@ -177,11 +190,16 @@ def _summaries(
     return dict(zip(keys, zip(values, expected, strict=True), strict=True)), len(plain.outputs)
 
 
+def _unlike_outputs(name: str) -> str:
+    taken = {*summaries.OF_CLASSES, *summaries.OF_NUMBERS, "unfamiliar"}
+    return f"input {name}" if name in taken else name
+
+
 def _input_names(inputs: Inputs) -> list[str]:
     if len(inputs.tensors) == 1 and not inputs.kwargs:
         return ["input"]
     if not inputs.args and all(isinstance(value, Tensor) for value in inputs.kwargs.values()):
-        return list(inputs.kwargs)
+        return list(map(_unlike_outputs, inputs.kwargs))
     return [f"input_{index}" for index in range(len(inputs.tensors))]
 
 
@@ -197,8 +215,8 @@ def _largest_error(content: bytes, built: _Built) -> float:
         answers = [session.run(None, {n: v[rows] for n, v in built.feed.items()}) for rows in parts]
     except Exception as error:  # Its errors have no base class of their own.
         raise InputError(
-            f"onnxruntime cannot run this model ({summarise(error)}). Try it in float32, or serve "
-            "it from posterior.save instead."
+            f"onnxruntime cannot run this model ({summarise(error)}). If it is not in float32, "
+            "try that. Otherwise serve it from posterior.save."
         ) from error
     expected = {name: values.astype(float) for name, (_, values) in built.outputs.items()}
     # Each row's parts are held to their sum, and its mean to its sd too.

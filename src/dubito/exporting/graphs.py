@@ -55,7 +55,13 @@ class Graph:
     ) -> str:
         """Apply it to each slice of the stacks, followed by the values, and stack the results."""
         examples = [stack[0] for stack in stacks] + list(values.values())
-        graph = self._traced(function, examples, [None] * len(stacks) + [0] * len(values))
+        shape = -1, *function(*examples)[0].shape[1:]
+
+        def shaped(*tensors: Tensor) -> list[Tensor]:
+            # A model that squeezes would lose the axis of a single row. Flat, it has one rank.
+            return [function(*tensors)[0].reshape(-1, 1).reshape(shape)]
+
+        graph = self._traced(shaped, examples, [None] * len(stacks) + [0] * len(values))
         own = list(graph.input)[: len(stacks)]
         nodes = _linked(graph, [one.name for one in own] + list(values))
         (output,) = graph.output
@@ -107,6 +113,7 @@ class Graph:
                     dynamic_shapes=(shapes,),
                     strict=False,
                 )
+                _require_any_rows(program)
                 found = torch.onnx.export(program, opset_version=OPSET, verbose=False, dynamo=True)
         except InputError:
             raise
@@ -123,6 +130,16 @@ class Graph:
         for node in graph.node:  # These hold stack traces, with the paths of this machine.
             del node.metadata_props[:]
         return onnx.compose.add_prefix_graph(graph, self._name() + "/")
+
+
+def _require_any_rows(program: torch.export.ExportedProgram) -> None:
+    """Tracing narrows the range of a size without a word, and the graph is wrong beyond it."""
+    for symbol, allowed in program.range_constraints.items():
+        if symbol.is_symbol and symbol.name.startswith("s") and allowed.upper < 2**20:
+            raise InputError(
+                f"the model takes another path beyond {allowed.upper} rows, as when it splits its "
+                "batch. Export it without that, or serve it from posterior.save."
+            )
 
 
 def _linked(graph: Any, names: Sequence[str]) -> list[Any]:

@@ -11,9 +11,9 @@ from dubito.errors import InputError
 from dubito.exporting.graphs import Graph
 from dubito.inference.beliefs import Mixture
 from dubito.inference.draws import Draws
-from dubito.inference.gaussian import BlockGaussian
-from dubito.inference.masks import Masks
+from dubito.inference.laplace.gaussian import BlockGaussian
 from dubito.inference.posterior import NetworkPosterior
+from dubito.inference.stochastic.masks import Masks
 from dubito.network import Network, dropout
 from dubito.network.kernel.library import ACTIVATIONS
 

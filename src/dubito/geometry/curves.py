@@ -11,9 +11,10 @@ from dubito.base.randomness import seeded
 from dubito.base.run import Run
 from dubito.base.settings import real_number, whole_number
 from dubito.errors import InputError
-from dubito.inference import averaging, curves, landscape
+from dubito.inference import batch_norm, landscape
 from dubito.inference.flat_prior import PriorChoice
 from dubito.inference.problem import Problem
+from dubito.inference.stochastic import curves
 from dubito.likelihoods import Likelihood
 from dubito.network.modules import Output
 from dubito.plots import style
@@ -24,9 +25,14 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class Curve:
-    """Attributes:
-    barrier, line_barrier: The highest loss on the way, above that of the worse end.
-    loss, line_loss: The NLL per row at each `t`, on the curve and on the straight line.
+    """A path of low loss between two models.
+
+    Attributes:
+        barrier: The highest loss on the way, above that of the worse end.
+        line_barrier: The same on the straight line.
+        t: Places on the way, from 0 to 1.
+        loss: The NLL per row at each.
+        line_loss: The same on the straight line.
     """
 
     barrier: float
@@ -41,10 +47,11 @@ class Curve:
         """The model at `t`, from 0 to 1. BatchNorm statistics take a pass over the data."""
         problem, weights = self._problem, self._path(real_number("t", t))
         with seeded(0, weights.device):
-            point = averaging.with_own_statistics(problem, problem.starts.at(weights[None]), Run())
+            point = batch_norm.with_own_statistics(problem, problem.starts.at(weights[None]), Run())
         return problem.network.state_dict(weights, point.buffers_of(0))
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """The loss on the curve and on the straight line."""
         ax = style.axis(
             ax, "From the first model (0) to the second (1)", "Training NLL (nats per row)"
         )

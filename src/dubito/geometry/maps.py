@@ -12,7 +12,7 @@ from dubito.errors import InputError
 from dubito.geometry import projection
 from dubito.inference import landscape
 from dubito.inference.posterior import Posterior
-from dubito.inference.subspace import InSubspace
+from dubito.inference.stochastic.subspace import InSubspace
 from dubito.plots import style
 
 if TYPE_CHECKING:
@@ -21,11 +21,13 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class PosteriorMap:
-    """Attributes:
-    grid: `(2, points)`: the two coordinates. Any others are held at the draws' mean.
-    log_density: `[i, j]` is at `grid[0, i]` and `grid[1, j]`; its highest value is 0.
-    draws: `(draws, 2)`.
-    others: The mean and covariance of each other posterior, projected onto these coordinates.
+    """A subspace's posterior over two of its coordinates.
+
+    Attributes:
+        grid: `(2, points)`: the two coordinates. Any others are held at the draws' mean.
+        log_density: `[i, j]` is at `grid[0, i]` and `grid[1, j]`; its highest value is 0.
+        draws: `(draws, 2)`.
+        others: The mean and covariance of each other posterior, projected onto these coordinates.
     """
 
     directions: tuple[int, int]
@@ -36,6 +38,7 @@ class PosteriorMap:
     others: Mapping[str, tuple[Tensor, Tensor]] = field(repr=False)
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Contours, with the draws."""
         x, y = (f"Coordinate {index} (lengths of its basis vector)" for index in self.directions)
         title = (
             f"Subspace posterior at a likelihood temperature of {self.likelihood_temperature:.3g}"

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from dubito.errors import InputError
-from dubito.inference.averaging import Iterates
-from dubito.inference.gaussian import BlockGaussian
+from dubito.inference.laplace.gaussian import BlockGaussian
 from dubito.inference.posterior import NetworkPosterior
+from dubito.inference.stochastic.averaging import Iterates
 from dubito.network import Network
 from dubito.samplers.iterates import LowRank
 

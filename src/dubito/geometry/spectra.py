@@ -24,14 +24,19 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class Spectrum:
-    """Attributes:
-    of: Which matrix of which loss, in words.
-    largest_error, smallest_error: A true eigenvalue lies within so much of each extreme.
-    trace: Estimated from the starts, so it is rough where a few eigenvalues make up most of it.
-    values, shares: The density as point masses, whose shares sum to 1.
+    """The eigenvalues of a curvature matrix.
+
+    Attributes:
+        largest: The greatest eigenvalue.
+        smallest: The least, which is negative at a saddle.
+        largest_error: A true eigenvalue lies within so much of `largest`.
+        smallest_error: The same for `smallest`.
+        trace: Estimated from the starts, so it is rough where a few eigenvalues make up most of it.
+        values: The density as point masses.
+        shares: Their masses, which sum to 1.
     """
 
-    of: str
+    _title: str = field(repr=False)
     largest: float
     smallest: float
     largest_error: float
@@ -47,8 +52,9 @@ class Spectrum:
         return (-offsets.square() / 2).exp() @ self.shares / (width * math.sqrt(2 * math.pi))
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """The density, with its extremes."""
         ax = style.axis(
-            ax, "Eigenvalue (nats per squared unit of weight)", "Density (log scale)", self.of
+            ax, "Eigenvalue (nats per squared unit of weight)", "Density (log scale)", self._title
         )
         margin = 8 * self._width
         at = torch.linspace(self.smallest - margin, self.largest + margin, 2000)
@@ -70,7 +76,7 @@ def spectrum(
     data: Any,
     *,
     likelihood: str | Likelihood,
-    matrix: Matrix = "hessian",
+    curvature: Matrix = "hessian",
     prior: PriorChoice | None = None,
     per_row: bool = False,
     steps: int = 100,
@@ -82,7 +88,7 @@ def spectrum(
     """Of the summed NLL's curvature, by Lanczos's method; exact for up to `steps` weights.
 
     Args:
-        matrix: "hessian", or "fisher", which is also the GGN and is never negative.
+        curvature: "hessian", or "ggn", which is the Fisher matrix and is never negative.
         prior: Its curvature is added.
         per_row: Of the mean loss, which is what an optimiser sees.
         steps: Each is one pass over the data.
@@ -102,8 +108,8 @@ def spectrum(
         run,
     ):
         landscape.require_one(problem)
-        values, errors, shares = _eigenvalues(problem, matrix, steps, starts, run)
-    if matrix == "fisher" and prior is None:
+        values, errors, shares = _eigenvalues(problem, curvature, steps, starts, run)
+    if curvature == "ggn" and prior is None:
         values = values.clamp_min(0)  # Only rounding makes one negative.
     if per_row:
         values, errors = values / problem.rows, errors / problem.rows
@@ -111,7 +117,7 @@ def spectrum(
     order = values.argsort()
     values, errors, shares = values[order], errors[order], shares[order]
     return Spectrum(
-        f"{'Hessian' if matrix == 'hessian' else 'Fisher matrix'} of the {name}",
+        f"{'Hessian' if curvature == 'hessian' else 'Gauss-Newton matrix'} of the {name}",
         values[-1].item(),
         values[0].item(),
         errors[-1].item(),
@@ -123,15 +129,16 @@ def spectrum(
 
 
 def _eigenvalues(
-    problem: Problem, matrix: Matrix, steps: int, starts: int | None, run: Run
+    problem: Problem, curvature: Matrix, steps: int, starts: int | None, run: Run
 ) -> tuple[Tensor, Tensor, Tensor]:
-    weights = problem.starts.weights[0]
+    weights, product = problem.starts.weights[0], landscape.products(problem, curvature)
     if len(weights) <= steps:
-        values, _ = landscape.eigenpairs(problem, matrix, steps, run)
+        with run.stage("Curvature", len(weights)) as show:
+            values = torch.linalg.eigvalsh(product.dense(show)).cpu()
         return values, torch.zeros_like(values), torch.full_like(values, 1 / len(values))
     first = problem.sample[0]
     work = problem.rows * (len(weights) + problem.network.activations(first.inputs) / first.rows)
-    starts, product = starts or (4 if work < 2**23 else 1), landscape.products(problem, matrix)
+    starts = starts or (4 if work < 2**23 else 1)
     with run.stage("Lanczos", starts * steps) as show:
         found = [
             lanczos(

@@ -22,20 +22,15 @@ from dubito.plots import style
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-Along = Literal["hessian", "fisher", "trajectory"]
-_OWNERS = {"hessian": "Hessian", "fisher": "Fisher matrix", "trajectory": "SGD trajectory"}
+Along = Literal["hessian", "ggn", "trajectory"]
+_OWNERS = {"hessian": "Hessian", "ggn": "Gauss-Newton matrix", "trajectory": "SGD trajectory"}
 _DISTANCE = "distance in weight space"
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _Section:
-    """Attributes:
-    offsets: `(directions, points)`: the distances from the centre at which `loss` was taken.
-    mean, covariance: Of the posterior that `region` names, along the directions.
-    """
-
     along: str
-    of: str
+    _loss_name: str = field(repr=False)
     directions: tuple[int, ...]
     eigenvalues: Tensor
     region: str
@@ -50,11 +45,22 @@ class _Section:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Slices(_Section):
-    """`loss` is `(directions, points)`."""
+    """The loss on lines through a centre.
+
+    Attributes:
+        loss: `(directions, points)`.
+        offsets: The distances from the centre at which it was taken.
+        eigenvalues: Of the directions.
+        mean: Of the posterior that is shown, along the directions.
+        covariance: The same.
+    """
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """A line for each direction."""
         title = f"Along eigenvectors of the {_OWNERS[self.along]}"
-        ax = style.axis(ax, f"Distance (σ of {self.region})", f"Rise in {self.of} (nats)", title)
+        ax = style.axis(
+            ax, f"Distance (σ of {self.region})", f"Rise in {self._loss_name} (nats)", title
+        )
         sd = self.covariance.diagonal().sqrt()
         for index, offsets in enumerate(self.offsets):
             unit = sd[index] if sd[index] > 0 else offsets[-1] / 4
@@ -67,13 +73,14 @@ class Slices(_Section):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Surface(_Section):
-    """`loss[i, j]` is at `offsets[0, i]` and `offsets[1, j]`."""
+    """As `Slices`, with `loss[i, j]` at `offsets[0, i]` and `offsets[1, j]`."""
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Contours, with the 3σ region."""
         names = [f"Along {self._name(index)}\n({_DISTANCE})" for index in range(2)]
         ax = style.axis(ax, names[0], names[1], f"Eigenvectors of the {_OWNERS[self.along]}")
         x, y = self.offsets
-        style.contours(ax, x, y, self.loss - self.loss.min(), f"Rise in {self.of} (nats)")
+        style.contours(ax, x, y, self.loss - self.loss.min(), f"Rise in {self._loss_name} (nats)")
         style.ellipse(ax, self.mean, self.covariance, f"3σ of {self.region}", 0)
         ax.plot(0, 0, "+", color=style.INK, markersize=10, label="centre")
         return style.legend(ax, loc="upper right")
@@ -205,7 +212,7 @@ class _Request:
             vectors,
             {
                 "along": self.along,
-                "of": landscape.loss_name(problem),
+                "_loss_name": landscape.loss_name(problem),
                 "directions": self.directions or tuple(index.tolist()),
                 "eigenvalues": values[index],
                 "region": region,

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from dubito.base.run import Run
 from dubito.base.settings import real_number, whole_number
 from dubito.errors import InputError
-from dubito.inference import averaging, landscape
+from dubito.inference import landscape
 from dubito.inference.flat_prior import PriorChoice
 from dubito.inference.problem import Problem
+from dubito.inference.stochastic import averaging
 from dubito.likelihoods import Likelihood
 from dubito.network.modules import Output
 from dubito.plots import style
@@ -24,9 +25,11 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class Trajectory:
-    """Attributes:
-    eigenvalues: Of the last deviations' second moment, falling.
-    learning_rate: None where the snapshots were given.
+    """How SGD's iterates spread.
+
+    Attributes:
+        eigenvalues: Of the last deviations' second moment, falling.
+        learning_rate: None where the snapshots were given.
     """
 
     eigenvalues: Tensor
@@ -39,6 +42,7 @@ class Trajectory:
         return self.eigenvalues / self.eigenvalues.sum()
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """The share of the variance in each direction."""
         from matplotlib.ticker import MaxNLocator
 
         title = f"Deviations from the running mean of {self.snapshots} snapshots"

@@ -1,4 +1,4 @@
-"""All that a run depends on, so that a checkpoint serves no other."""
+"""All that a run depends on, so that a checkpoint serves no other and shards stay in step."""
 
 import os
 from collections.abc import Mapping
@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 
-from dubito.base.checkpoints import Checkpoint, digest
+from dubito.base.checkpoints import BEHAVIOUR, Checkpoint, digest
 from dubito.base.data import Data
+from dubito.base.randomness import seeded
 from dubito.base.run import Run
 from dubito.base.settings import describe
+from dubito.errors import InputError
 from dubito.inference.problem import Problem
 from dubito.network.kernel import library
 
@@ -32,7 +34,41 @@ def of(problem: Problem, method: Any) -> dict[str, Any]:
         "settings": [
             _of_settings(one) for one in (method, problem.likelihood, problem.prior, network.output)
         ],
+        "batch size": problem.data.batch_size,
+        BEHAVIOUR: _behaviour(problem),
     }
+
+
+def require_same_everywhere(problem: Problem, method: Any, seed: int) -> None:
+    """The processes that share data must take every step alike."""
+    held_out = problem.validation
+    is_own = held_out is not None and not held_out.team.is_shared
+    ours = {
+        "seeds": seed,
+        "settings": [_of_settings(one) for one in (method, problem.likelihood, problem.prior)],
+        "validation rows": _of_data(held_out) if is_own else held_out is None,
+    }
+    for theirs in problem.data.team.gathered(ours):
+        if other := [name for name in ours if theirs[name] != ours[name]]:
+            raise InputError(
+                f"the processes' {other[0]} differ. Give each the same, and wrap rows that are "
+                "a process's own in db.Shard."
+            )
+
+
+@torch.no_grad()
+def _behaviour(problem: Problem) -> list[float]:
+    """Code cannot be compared, but what it computes can. Sums of positive terms round well."""
+    network, start, batch = problem.network, problem.starts[:1], problem.sample[0]
+    outputs = network.outputs(start.weights, start.buffers, batch.inputs)
+    found = [outputs, problem.likelihood.log_prob(outputs, batch.targets, start.log_noise)]
+    found.append(problem.flat_prior().log_prob(start.weights))
+    if problem.trains_differently and batch.rows > 1:
+        buffers = {name: own.clone() for name, own in start.buffers_of(0).items()}
+        with seeded(0, outputs.device), network.holding(start.weights[0], buffers, training=True):
+            found.append(network.run(batch.inputs))
+    values = [one.double().nan_to_num(0, 0, 0) for one in found]
+    return [(one.abs() + one / 2).sum().item() for one in values]
 
 
 def checkpointed(

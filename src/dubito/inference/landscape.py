@@ -18,9 +18,9 @@ from dubito.base.run import Run
 from dubito.curvature.lanczos import lanczos
 from dubito.curvature.products import Matrix, Products
 from dubito.errors import InputError
-from dubito.inference.averaging import batch_norms, with_own_statistics
+from dubito.inference.batch_norm import batch_norms, with_own_statistics
 from dubito.inference.problem import Problem
-from dubito.inference.subspace import with_batch_statistics
+from dubito.inference.stochastic.subspace import with_batch_statistics
 from dubito.inference.training import log_likelihood
 from dubito.network.modules import placement_of
 from dubito.priors import Normal
@@ -78,8 +78,8 @@ def losses(problem: Problem, points: Iterable[Tensor], show: Callable[[int], Non
 
 
 def products(problem: Problem, matrix: Matrix) -> Products:
-    if matrix not in ("hessian", "fisher"):
-        raise InputError(f'the matrix is {matrix!r}. Choose "hessian" or "fisher".')
+    if matrix not in ("hessian", "ggn"):
+        raise InputError(f'curvature is {matrix!r}. Choose "hessian" or "ggn".')
     start = problem.starts
     return Products(
         problem.network,

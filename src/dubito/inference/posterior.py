@@ -1,7 +1,6 @@
 """What `fit` returns."""
 
 import html
-import itertools
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -16,7 +15,7 @@ from dubito.base.batches import Batch, Inputs, Placement
 from dubito.base.data import Data, input_batches
 from dubito.base.files import as_path
 from dubito.base.memory import as_device
-from dubito.base.randomness import seeded
+from dubito.base.randomness import apart, seeded
 from dubito.base.settings import brief, describe, whole_number
 from dubito.base.shards import Team
 from dubito.checks import Check, checks_to_json
@@ -50,7 +49,7 @@ class Posterior(ABC):
     Attributes:
         method: The method and its settings.
         likelihood: With whatever the data settled, such as the class axis.
-        prior: The one given, or the one that the method chose.
+        prior: The one given, or the one that the method chose; in an ensemble, for member 1.
         engine: What computed the gradients: "fused", "vmap" or "loop".
         checks: Each with a verdict and advice in plain words.
         estimates: Whatever the method says of the evidence, by name.
@@ -76,22 +75,22 @@ class Posterior(ABC):
 
     @property
     def log_ratio_to_null(self) -> float:
-        """For classes: the log evidence, less that of guessing. Above 0 beats guessing."""
+        """For classes, the log evidence less that of guessing. Above 0 beats guessing."""
         return self._estimate("log_ratio_to_null")
 
     @property
     def elbo(self) -> float:
-        """Of VI, with the KL divergence at its full weight: a lower bound on the log evidence."""
+        """VI's lower bound on the log evidence, with the KL divergence at its full weight."""
         return self._estimate("elbo")
 
     @property
     def description_length(self) -> DescriptionLength:
-        """Of VI: minus the ELBO, in bits."""
+        """Of VI. It is minus the ELBO in bits, as `total`, `weights` and `misfit`."""
         return DescriptionLength(*map(self._estimate, ("bits", "weight_bits", "misfit_bits")))
 
     def _estimate(self, name: str) -> float:
         if name not in self.estimates:
-            raise AttributeError(f"this {type(self.method).__name__} posterior has no {name}.")
+            raise AttributeError(f"this posterior by {brief(self.method)} has no {name}.")
         return self.estimates[name]
 
     @abstractmethod
@@ -215,6 +214,10 @@ class NetworkPosterior(Posterior):
     #: The point estimate that the method started from, if it made one. It is not stored.
     point: Draws | None = None
 
+    @property
+    def _is_a_point(self) -> bool:
+        return len(self.draws) == 1 and isinstance(self.belief, Empirical)
+
     def predict(self, inputs: Any) -> Predictive:
         parts, rows = [], 0
         with seeded(0, self.network.placement.device):
@@ -283,13 +286,7 @@ class NetworkPosterior(Posterior):
 
     def _on(self, data: Any) -> Iterator[tuple[Predictive, Tensor]]:
         data = data if isinstance(data, Data) else Data(data, self.network.placement)
-        pairs = self._predictions(data)
-        for index in itertools.count():
-            # Not around the yield: the caller may fail, and leave this generator waiting.
-            with seeded(index, self.network.placement.device):
-                if (pair := next(pairs, None)) is None:
-                    return
-            yield pair
+        return apart(self._predictions(data), self.network.placement.device)
 
     def _predictions(self, data: Iterable[Batch]) -> Iterator[tuple[Predictive, Tensor]]:
         rows = 0

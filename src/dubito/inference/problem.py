@@ -98,6 +98,8 @@ class Problem:
             outputs = network.checked_outputs(network.weights[None], {}, first.inputs)
             likelihood, checks = examination.resolved(network, likelihood, first, outputs)
             own_scan = examination.scan(training, network, likelihood)
+            if team.is_shared and own_scan.rows < 2:
+                raise InputError("its shard has one row. Give each process at least two.")
         if team.is_shared and len(set(team.gathered(digest(network.tensors.values())))) > 1:
             raise InputError("the processes' models differ. Give each the same weights.")
         rows, batches, sample = examination.shared(own_scan, training, network)
@@ -132,6 +134,12 @@ class Problem:
     def own_rows(self) -> int:
         """Those that this process holds."""
         return self.shard_rows or self.rows
+
+    def test_rows(self, source: Any) -> Data:
+        """Examined, and held, so that all who score them see the same rows in the same order."""
+        rows = Data(source, self.network.placement, name="test")
+        examination.scan(rows, self.network, self.likelihood)
+        return rows.holding(rows.whole)
 
     def require_unsharded(self, what: str) -> None:
         if self.data.team.is_shared or (self.validation and self.validation.team.is_shared):

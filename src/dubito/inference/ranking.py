@@ -1,16 +1,16 @@
 """Methods in order of their NLL on the same unseen rows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
 
 from dubito.checks import Check
 from dubito.errors import FitError, InputError, summarise
 from dubito.inference import stacking
-from dubito.inference.posterior import Posterior
-from dubito.inference.unseen_checks import standard_error
+from dubito.inference.checking.unseen_checks import standard_error
+from dubito.inference.posterior import NetworkPosterior, Posterior
 from dubito.plots import style
 from dubito.predictive import scores
 from dubito.predictive.scores import Pointwise
@@ -19,49 +19,57 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-#: What ends one method, and not the comparison.
-FAILURES = (RuntimeError, ValueError, MemoryError)
+Result = TypeVar("Result")
 
 
-def described(error: BaseException) -> str:
-    return str(error) if isinstance(error, InputError | FitError) else summarise(error)
-
-
-@dataclass(frozen=True)
-class Trial:
+class Trial(NamedTuple):
     posterior: Posterior
     values: Pointwise
     seconds: float
 
 
+def attempt(work: Callable[[], Result]) -> Result | str:
+    """Or the words of an error that ends one method, and not the comparison."""
+    try:
+        return work()
+    except (RuntimeError, ValueError, MemoryError) as error:
+        return str(error) if isinstance(error, InputError | FitError) else summarise(error)
+
+
 @dataclass(frozen=True)
 class Entry:
-    """Attributes:
-    behind, error: Its NLL less the best one's, and the standard error of that paired difference.
-    doubts: The checks that warned or failed.
+    """How one method did.
+
+    Attributes:
+        behind: Its NLL, less the best one's.
+        standard_error: Of that paired difference.
+        doubts: The checks that warned or failed.
     """
 
     name: str
     scores: dict[str, float]
     behind: float
-    error: float
+    standard_error: float
     seconds: float
     doubts: tuple[Check, ...]
     posterior: Posterior
 
     @property
     def is_tied(self) -> bool:
-        """With the best: within two standard errors, or too near to matter."""
-        return self.behind <= max(2 * self.error, 0.002)
+        """It is within two standard errors of the best, or too near to matter."""
+        return self.behind <= max(2 * self.standard_error, 0.002)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Comparison:
-    """Attributes:
-    entries: The best first.
-    failures: The error, for each method that was refused or broke down.
-    weights, stacked: The mixture that predicts the same rows best. None if nothing can be mixed.
-    stacked_nll: With each row scored by weights that were found without it.
+    """Methods, ranked on the same unseen rows.
+
+    Attributes:
+        entries: The best first.
+        failures: The error, for each method that was refused or broke down.
+        weights: By name, of the mixture that predicts the same rows best.
+        stacked: That mixture. None if nothing can be mixed.
+        stacked_nll: With each row scored by weights that were found without it.
     """
 
     entries: tuple[Entry, ...]
@@ -70,44 +78,14 @@ class Comparison:
     stacked: Posterior | None
     stacked_nll: float | None
 
-    @classmethod
-    def of(
-        cls, trials: Mapping[str, Trial], failures: dict[str, str], mixable: Sequence[str]
-    ) -> Self:
-        """`stacked` is left to the caller."""
-        if not trials:
-            raise FitError(
-                " ".join(["every method failed.", *(f"{n}: {e}" for n, e in failures.items())])
-            )
-        order = sorted(trials, key=lambda name: trials[name].values["nll"].mean().item())
-        best, entries = trials[order[0]].values, []
-        for name in order:
-            trial = trials[name]
-            gaps = (trial.values["nll"] - best["nll"]).nan_to_num(0, 1e30)
-            entries.append(
-                Entry(
-                    name,
-                    scores.summarise(trial.values),
-                    gaps.mean().item(),
-                    standard_error(gaps, best["row"]),
-                    trial.seconds,
-                    tuple(check for check in trial.posterior.checks if check.verdict != "ok"),
-                    trial.posterior,
-                )
-            )
-        if len(mixable) < 2:
-            return cls(tuple(entries), failures, {}, None, None)
-        log_densities = -torch.stack([trials[name].values["nll"] for name in mixable], dim=1)
-        weights = dict(zip(mixable, stacking.weights(log_densities).tolist(), strict=True))
-        nll = -stacking.held_out_log_density(log_densities, best["row"]).mean().item()
-        return cls(tuple(entries), failures, weights, None, nll)
-
     @property
     def best(self) -> Posterior:
+        """That of the first entry."""
         return self.entries[0].posterior
 
     @property
     def verdict(self) -> str:
+        """The winner or the tie, in a sentence."""
         first, *others = self.entries
         if not (tied := [entry for entry in others if entry.is_tied]):
             return f"{first.name} predicts best." if others else f"Only {first.name} ran."
@@ -116,9 +94,13 @@ class Comparison:
         return f"A tie between {names} and {tied[-1].name}; {fastest.name} is the fastest of them."
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Each method's distance from the best."""
         ax = style.axis(ax, "NLL behind the best (nats)", "Method")
         entries, rows = self.entries[::-1], range(len(self.entries))
-        gaps, errors = [entry.behind for entry in entries], [2 * entry.error for entry in entries]
+        gaps, errors = (
+            [entry.behind for entry in entries],
+            [2 * entry.standard_error for entry in entries],
+        )
         ax.errorbar(gaps, rows, xerr=errors, fmt="o", capsize=3, label="±2 standard errors")
         ax.axvline(0, label="the best", **style.line(1))
         ax.set_yticks(rows, [style.plain(entry.name) for entry in entries])
@@ -132,7 +114,7 @@ class Comparison:
         ]
         rows = [["method", "nll", "behind the best", *shown, "seconds", ""]]
         for place, entry in enumerate(self.entries):
-            behind = f"{entry.behind:.3f} ± {entry.error:.3f}" + " (tie)" * entry.is_tied
+            behind = f"{entry.behind:.3f} ± {entry.standard_error:.3f}" + " (tie)" * entry.is_tied
             doubts = ", ".join(check.name for check in entry.doubts)
             rows.append(
                 [
@@ -152,3 +134,39 @@ class Comparison:
             mix = ", ".join(f"{w:.0%} {name}" for name, w in self.weights.items() if w >= 0.005)
             lines.append(f"Stacked as {mix}, the nll is {self.stacked_nll:.3f}.")
         return "\n".join(lines)
+
+
+def ranked(
+    outcomes: Mapping[str, Trial | str], inner: Callable[[Any], Posterior] = lambda own: own
+) -> Comparison:
+    """Of the trials, those are stacked whose `inner` posterior is a network's."""
+    trials = {name: one for name, one in outcomes.items() if isinstance(one, Trial)}
+    failures = {name: one for name, one in outcomes.items() if isinstance(one, str)}
+    if not trials:
+        errors = (f"{name}: {error}" for name, error in failures.items())
+        raise FitError(" ".join(["every method failed.", *errors]))
+    order = sorted(trials, key=lambda name: trials[name].values["nll"].mean().item())
+    best = trials[order[0]].values
+    entries = tuple(_entry(name, trials[name], best) for name in order)
+    inners = {name: inner(trial.posterior) for name, trial in trials.items()}
+    members = {name: own for name, own in inners.items() if isinstance(own, NetworkPosterior)}
+    if len(members) < 2:
+        return Comparison(entries, failures, {}, None, None)
+    log_densities = -torch.stack([trials[name].values["nll"] for name in members], dim=1)
+    shares = stacking.weights(log_densities).tolist()
+    nll = -stacking.held_out_log_density(log_densities, best["row"]).mean().item()
+    weights = dict(zip(members, shares, strict=True))
+    return Comparison(entries, failures, weights, stacking.Stacked.of(members, shares), nll)
+
+
+def _entry(name: str, trial: Trial, best: Pointwise) -> Entry:
+    gaps = (trial.values["nll"] - best["nll"]).nan_to_num(0, 1e30)
+    return Entry(
+        name,
+        scores.summarise(trial.values),
+        gaps.mean().item(),
+        standard_error(gaps, best["row"]),
+        trial.seconds,
+        tuple(check for check in trial.posterior.checks if check.verdict != "ok"),
+        trial.posterior,
+    )

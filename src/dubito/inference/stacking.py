@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dubito.base.batches import Placement
 from dubito.base.data import Data
-from dubito.base.randomness import seeded
+from dubito.base.randomness import apart
 from dubito.base.run import Run
 from dubito.base.settings import whole_number
 from dubito.checks import Check, checks_to_json, worst_of_each
@@ -110,12 +110,14 @@ class Stacked(Posterior):
         return self._mixed([member._functions(inputs) for member in self._members])
 
     def _on(self, data: Any) -> Iterator[tuple[Predictive, Tensor]]:
-        first = self._members[0]
-        with seeded(0, first.network.placement.device):
-            for batch in data if isinstance(data, Data) else Data(data, first.network.placement):
-                each = (member._predictions([batch]) for member in self._members)
-                for pairs in zip(*each, strict=True):
-                    yield self._mixed([p for p, _ in pairs]), pairs[0][1]
+        rows = data if isinstance(data, Data) else Data(data, self._placement)
+        return apart(self._predictions(rows), self._placement.device)
+
+    def _predictions(self, data: Data) -> Iterator[tuple[Predictive, Tensor]]:
+        for batch in data:
+            each = (member._predictions([batch]) for member in self._members)
+            for pairs in zip(*each, strict=True):
+                yield self._mixed([p for p, _ in pairs]), pairs[0][1]
 
     def _mixed(self, parts: Sequence[Predictive]) -> Predictive:
         outputs, noises = [], []

@@ -71,10 +71,14 @@ def log_likelihood(problem: Problem, draws: Draws, batches: Iterable[Batch]) -> 
     """Each draw's mean over the rows, and -inf for one that has broken down."""
     total, rows = draws.weights.new_zeros(len(draws), dtype=torch.float64), 0
     for batch in batches.in_bulk(1024) if isinstance(batches, Data) else batches:
-        outputs = problem.network.outputs(draws.weights, draws.buffers, batch.inputs)
-        broken = outputs.flatten(1).isnan().any(1)
-        terms = problem.likelihood.log_prob(outputs.nan_to_num(), batch.targets, draws.log_noise)
-        total += terms.flatten(1).sum(1, dtype=torch.float64).masked_fill(broken, -math.inf)
+        # A language model's outputs under all draws would take gigabytes.
+        for which, cut in problem.network.pieces(len(draws), batch.inputs):
+            some, piece = draws[which], batch.take(cut)
+            outputs = problem.network.outputs(some.weights, some.buffers, piece.inputs)
+            broken = outputs.flatten(1).isnan().any(1)
+            terms = problem.likelihood.log_prob(outputs.nan_to_num(), piece.targets, some.log_noise)
+            sums = terms.flatten(1).sum(1, dtype=torch.float64)
+            total[which] += sums.masked_fill(broken, -math.inf)
         rows += batch.rows
     if isinstance(batches, Data):
         total, rows = batches.team.summed(total), batches.team.counted(rows)

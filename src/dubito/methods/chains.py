@@ -13,8 +13,8 @@ from dubito.base.memory import require_memory
 from dubito.base.run import Run
 from dubito.checks import Check
 from dubito.errors import FitError
-from dubito.inference import diagnostics
 from dubito.inference.beliefs import Empirical
+from dubito.inference.checking import diagnostics
 from dubito.inference.draws import Draws
 from dubito.inference.flat_prior import DEFAULT_PRIOR
 from dubito.inference.posterior import NetworkPosterior

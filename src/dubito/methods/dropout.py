@@ -13,15 +13,16 @@ from dubito.base.randomness import seeded
 from dubito.base.run import Run
 from dubito.base.settings import real_number, whole_number
 from dubito.errors import FitError, InputError
-from dubito.inference import fit_checks
+from dubito.inference import quality
+from dubito.inference.checking import fit_checks
 from dubito.inference.draws import Draws
 from dubito.inference.epochs import Endless
 from dubito.inference.flat_prior import DEFAULT_PRIOR, FlatPrior, prior_of_each
-from dubito.inference.masks import Masks
 from dubito.inference.posterior import NetworkPosterior
 from dubito.inference.problem import Problem
+from dubito.inference.stochastic.masks import Masks
+from dubito.inference.stochastic.tensors import Tensors
 from dubito.inference.target import shared_statistics
-from dubito.inference.tensors import Tensors
 from dubito.inference.training import default_steps
 from dubito.methods.method import Method, as_method
 from dubito.network import dropout, engines, trials
@@ -111,7 +112,7 @@ class MCDropout(Method):
                 inner = self.method._fit(
                     replace(problem, trains_differently=True), run.child("weights")
                 )
-            if len(inner.draws) > 1 or inner.belief.kind != "draws":
+            if not inner._is_a_point:
                 raise InputError(
                     "MCDropout's method must give one set of weights, as SWA and MAP do."
                 )
@@ -130,7 +131,7 @@ class MCDropout(Method):
             draws=problem.starts,
             belief=Masks(self.kind, self.add, sites, folds, self.draws, run.child("masks").seed),
         )
-        return fit_checks.with_noise_from_validation(problem, posterior)
+        return quality.with_noise_from_validation(problem, posterior)
 
     @torch.no_grad()
     def _require_hidden_dropout(self, problem: Problem) -> None:

@@ -5,8 +5,8 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 
 from dubito.base.run import Run
 from dubito.checks import worst_of_each
-from dubito.inference import diagnostics
 from dubito.inference.beliefs import Mixture
+from dubito.inference.checking import diagnostics
 from dubito.inference.draws import Draws
 from dubito.inference.posterior import NetworkPosterior
 from dubito.inference.problem import Problem

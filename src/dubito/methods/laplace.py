@@ -1,5 +1,6 @@
 """The Laplace approximation (MacKay 1992), around the model's own weights."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -8,14 +9,15 @@ from dubito.base.run import Run
 from dubito.checks import Check, judge
 from dubito.curvature.estimation import Kind, Structure
 from dubito.errors import InputError
-from dubito.inference import fit_checks
+from dubito.inference import quality
 from dubito.inference.beliefs import Empirical
-from dubito.inference.evidence import Setting
-from dubito.inference.expansion import Expansion, Style
+from dubito.inference.checking import fit_checks
 from dubito.inference.flat_prior import FlatPrior
+from dubito.inference.laplace.evidence import Setting
+from dubito.inference.laplace.expansion import Expansion, Style
+from dubito.inference.laplace.selection import chosen_weights
 from dubito.inference.posterior import NetworkPosterior
 from dubito.inference.problem import Problem
-from dubito.inference.selection import chosen_weights
 from dubito.inference.target import Target
 from dubito.inference.training import train
 from dubito.methods.method import Method
@@ -157,16 +159,16 @@ def _learned_by_heart(expansion: Expansion, setting: Setting) -> list[Check]:
 def _descend(loss: Callable[[Setting], float], start: Setting, part: str, stride: float) -> Setting:
     """Walk downhill in ever smaller factors, for as long as a step is worth taking."""
 
-    def at(factor: float) -> Setting:
-        return start._replace(**{part: factor * getattr(start, part)})
+    def at(power: float) -> Setting:
+        return start._replace(**{part: stride**power * getattr(start, part)})
 
-    factor, least = 1.0, loss(at(1.0))
-    for step in (stride, 1 / stride, stride**0.5, stride**-0.5, stride**0.25, stride**-0.25):
+    power, loss_at = 0.0, functools.cache(lambda power: loss(at(power)))
+    for step in (1, -1, 0.5, -0.5, 0.25, -0.25):
         for _ in range(8):
-            if not (value := loss(at(factor * step))) < least - 1e-4:
+            if not loss_at(power + step) < loss_at(power) - 1e-4:
                 break
-            factor, least = factor * step, value
-    return at(factor)
+            power += step
+    return at(power)
 
 
 def _keeping_quality(expansion: Expansion, setting: Setting) -> tuple[Setting, list[Check]]:
@@ -176,9 +178,9 @@ def _keeping_quality(expansion: Expansion, setting: Setting) -> tuple[Setting, l
     from either, it can choose a spread that swamps the model.
     """
     problem = expansion.problem
-    rows = fit_checks.some_rows(problem.sample, 128)
-    own = fit_checks.mean_nll(replace(expansion.posterior(setting), belief=Empirical()), rows)
-    gain = fit_checks.constant_nll(problem) - own
+    rows = quality.some_rows(problem.sample, 128)
+    own = quality.mean_nll(replace(expansion.posterior(setting), belief=Empirical()), rows)
+    gain = quality.constant_nll(problem) - own
     if not gain > 0.01:
         return setting, []
     factor = 1.0

@@ -3,12 +3,12 @@
 from dataclasses import dataclass, replace
 
 from dubito.base.run import Run
-from dubito.inference import fit_checks
+from dubito.inference.checking import fit_checks
 from dubito.inference.draws import Draws
 from dubito.inference.flat_prior import DEFAULT_PRIOR
-from dubito.inference.langevin import TINY
 from dubito.inference.posterior import NetworkPosterior
 from dubito.inference.problem import Problem
+from dubito.inference.stochastic.langevin import TINY
 from dubito.inference.target import Target
 from dubito.inference.training import train
 from dubito.methods.method import Method

@@ -11,7 +11,7 @@ from dubito.inference.problem import Problem
 
 
 class Method(Settings, ABC):
-    """A frozen dataclass of settings, each with a default."""
+    """What every method is: a frozen set of settings, each with a default. Not for subclassing."""
 
     #: It works from where training ended, so fresh weights must be trained first.
     _needs_trained_model: ClassVar[bool] = False

@@ -13,15 +13,16 @@ from dubito.base.randomness import seeded
 from dubito.base.run import Run
 from dubito.checks import Check
 from dubito.errors import FitError, InputError
-from dubito.inference import diagnostics, fit_checks, learned_prior
-from dubito.inference.averaging import with_own_statistics
+from dubito.inference.batch_norm import with_own_statistics
+from dubito.inference.checking import diagnostics, fit_checks
 from dubito.inference.draws import Draws
-from dubito.inference.gradients import Gradients, linear_frame
-from dubito.inference.langevin import TINY, LangevinChains, temperature_check
 from dubito.inference.posterior import NetworkPosterior
 from dubito.inference.problem import Problem
+from dubito.inference.stochastic import learned_prior
+from dubito.inference.stochastic.gradients import Gradients, linear_frame
+from dubito.inference.stochastic.langevin import TINY, LangevinChains, temperature_check
+from dubito.inference.stochastic.tensors import Tensors
 from dubito.inference.target import Target
-from dubito.inference.tensors import Tensors
 from dubito.methods.map import trained_start
 from dubito.methods.method import Method
 
@@ -48,8 +49,9 @@ class SGMCMC(Method):
     """SGHMC, or with no momentum SGLD, on minibatches. A model that looks untrained is trained.
 
     There is no accept step, so the checks measure the temperature that each tensor runs at.
-    `posterior.estimates` has them as "kinetic_temperature/NAME" and "configurational_temperature/
-    NAME". With no prior given, each tensor's is twice as wide as its trained weights.
+    `posterior.estimates` has them as "kinetic_temperature/NAME" and
+    "configurational_temperature/NAME". With no prior given, each tensor's is twice as wide as its
+    trained weights.
 
     Args:
         chains: None means 1; 4 for a tiny model; or one for each model in a list.
@@ -84,7 +86,7 @@ class SGMCMC(Method):
         self._whole("chains", "draws", "thin", "epochs", at_least=1)
         self._whole("warmup", at_least=0)
         self._real("learning_rate", "temperature", "likelihood_temperature", above=0)
-        self._real("momentum", above=-1e-300, below=1)
+        self._real("momentum", at_least=0, below=1)
         self._flag("cyclical", "precondition", "redraw")
         if self.epochs and self.thin:
             raise InputError("SGMCMC's epochs and thin both set the length of the run. Give one.")

@@ -6,7 +6,7 @@ import torch
 
 from dubito.base.memory import require_memory
 from dubito.base.run import Run
-from dubito.inference import diagnostics
+from dubito.inference.checking import diagnostics
 from dubito.inference.flat_prior import DEFAULT_PRIOR
 from dubito.inference.posterior import NetworkPosterior
 from dubito.inference.problem import Problem

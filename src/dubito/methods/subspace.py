@@ -11,12 +11,14 @@ from dubito.base.run import Run
 from dubito.base.spaces import Affine
 from dubito.checks import Check, judge
 from dubito.errors import FitError, InputError
-from dubito.inference import averaging, curves, fit_checks, subspace
+from dubito.inference import batch_norm, quality
 from dubito.inference.beliefs import Empirical
+from dubito.inference.checking import fit_checks
 from dubito.inference.draws import Draws
 from dubito.inference.flat_prior import DEFAULT_PRIOR, FlatPrior
 from dubito.inference.posterior import NetworkPosterior
 from dubito.inference.problem import Problem, Region
+from dubito.inference.stochastic import averaging, curves, subspace
 from dubito.methods.chains import ChainMethod
 from dubito.methods.elliptical import EllipticalSlice
 from dubito.methods.map import trained_start
@@ -102,7 +104,7 @@ class Subspace(Method):
             raise InputError(f"a curve joins two models, and the list holds {len(weights)}.")
         start, origin, basis, checks = self._directions(_honestly_noisy(problem), run)
         inside = _honestly_noisy(replace(problem, starts=start))
-        gain = fit_checks.Gain(inside)
+        gain = quality.Gain(inside)
 
         def at(temperature: float, infer: Method = _QUICK) -> NetworkPosterior:
             return self._inferred(inside, origin, basis, temperature, infer, run)
@@ -172,7 +174,7 @@ class Subspace(Method):
             prior=problem.prior or DEFAULT_PRIOR,
             network=problem.network,
             point=problem.starts,
-            draws=averaging.with_own_statistics(problem, draws, run),
+            draws=batch_norm.with_own_statistics(problem, draws, run),
             belief=subspace.InSubspace(
                 origin, basis, self.prior_sd, temperature, draws.log_noise[:1], sampled
             ),
@@ -183,21 +185,21 @@ class Subspace(Method):
             },
             checks=tuple(check for check in inner.checks if check.name != "kl_weight"),
         )
-        return fit_checks.with_noise_from_validation(problem, posterior)
+        return quality.with_noise_from_validation(problem, posterior)
 
 
 def _honestly_noisy(problem: Problem) -> Problem:
     """The residuals of a model that has overfitted would make every direction look narrow."""
-    fitted = fit_checks.with_noise_from_validation(problem, fit_checks.as_it_is(problem))
+    fitted = quality.with_noise_from_validation(problem, quality.as_it_is(problem))
     return replace(problem, starts=fitted.draws)
 
 
 def _tuned(
-    at: Callable[[float], NetworkPosterior], start: float, problem: Problem, gain: fit_checks.Gain
+    at: Callable[[float], NetworkPosterior], start: float, problem: Problem, gain: quality.Gain
 ) -> tuple[float, NetworkPosterior]:
     def loss(posterior: NetworkPosterior) -> float:
         if problem.unseen:
-            return fit_checks.mean_nll(posterior, problem.unseen)
+            return quality.mean_nll(posterior, problem.unseen)
         return max(0, _ENOUGH - gain.kept(posterior))
 
     temperature, posterior = start, at(start)

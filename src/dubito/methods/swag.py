@@ -8,11 +8,13 @@ from dubito.base.randomness import seeded
 from dubito.base.run import Run
 from dubito.checks import Check, judge
 from dubito.errors import InputError
-from dubito.inference import averaging, fit_checks
+from dubito.inference import batch_norm, quality
+from dubito.inference.checking import fit_checks
 from dubito.inference.draws import Draws
 from dubito.inference.flat_prior import DEFAULT_PRIOR
 from dubito.inference.posterior import NetworkPosterior
 from dubito.inference.problem import Problem
+from dubito.inference.stochastic import averaging
 from dubito.inference.target import Target
 from dubito.methods.method import Method
 from dubito.samplers.iterates import Moments
@@ -23,14 +25,14 @@ class _Averaging(Method):
     epochs: int | None = None
     start: int | None = None
     learning_rate: float | None = None
-    initial_rate: float | None = None
+    initial_learning_rate: float | None = None
 
     _needs_trained_model = True
 
     def __post_init__(self) -> None:
         self._whole("epochs", at_least=2)
         self._whole("start", at_least=0)
-        self._real("learning_rate", "initial_rate", above=0)
+        self._real("learning_rate", "initial_learning_rate", above=0)
         if (self.start or 0) > (self.epochs or averaging.EPOCHS) - 2:
             raise InputError(
                 f"start is {self.start}, which leaves fewer than two epochs to average."
@@ -52,7 +54,7 @@ class _Averaging(Method):
             epochs=self.epochs,
             start=self.start,
             learning_rate=self.learning_rate,
-            initial_rate=self.initial_rate,
+            initial_learning_rate=self.initial_learning_rate,
         )
         with seeded(run.child("statistics").seed, problem.network.placement.device):
             posterior = self._from_moments(problem, moments, run)
@@ -82,12 +84,12 @@ class SWA(_Averaging):
             200 steps.
         start: None means after a third of the epochs.
         learning_rate: While averaging. None finds the largest that keeps the model's quality.
-        initial_rate: Until half-way to `start`, from where it falls to `learning_rate`.
+        initial_learning_rate: Until half-way to `start`, from where it falls to `learning_rate`.
     """
 
     def _from_moments(self, problem: Problem, moments: Moments, run: Run) -> NetworkPosterior:
         centre = self._at_the_mean(problem, moments, run)
-        return fit_checks.with_noise_from_validation(problem, centre)
+        return quality.with_noise_from_validation(problem, centre)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,15 +142,15 @@ class SWAG(_Averaging):
             belief = averaging.Iterates(moments.gaussian(scale))
             weights = belief.gaussian.sample(self.draws, run.child("draws").seed)
             draws = Draws(weights, centre.draws.log_noise.repeat(len(weights), 1), {})
-            draws = averaging.with_own_statistics(problem, draws, run)
+            draws = batch_norm.with_own_statistics(problem, draws, run)
             posterior = replace(centre, draws=draws, belief=belief)
-            return fit_checks.with_noise_from_validation(problem, posterior), belief
+            return quality.with_noise_from_validation(problem, posterior), belief
 
         scale = self.scale or (0.5 if self.rank else 1.0)
         if self.scale is None and problem.unseen:
             scale = min(
                 (scale, scale / 4, 4 * scale),
-                key=lambda s: fit_checks.mean_nll(with_scale(s)[0], problem.unseen),
+                key=lambda s: quality.mean_nll(with_scale(s)[0], problem.unseen),
             )
         posterior, belief = with_scale(scale)
         estimates = averaging.evidence_estimates(
@@ -162,7 +164,7 @@ def _moved(moments: Moments, scale: float) -> Check:
         (moments.squares.sum() / moments.count).sqrt() / moments.mean.norm().clamp_min(1e-30)
     ).item()
     return judge(
-        "spread",
+        "movement",
         ratio,
         f"The snapshots vary by {ratio:.2%} of the weights' size, and the scale is {scale:g}.",
         "So the epistemic part is near zero. Use a higher, constant rate, or smaller batches.",

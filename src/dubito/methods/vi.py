@@ -9,12 +9,14 @@ from dubito.base.randomness import seeded
 from dubito.base.run import Run
 from dubito.checks import judge
 from dubito.errors import InputError
-from dubito.inference import fit_checks, learned_prior, variational
-from dubito.inference.averaging import Iterates
+from dubito.inference import quality
 from dubito.inference.beliefs import Empirical
-from dubito.inference.gradients import Gradients
+from dubito.inference.checking import fit_checks
 from dubito.inference.posterior import NetworkPosterior
 from dubito.inference.problem import Problem
+from dubito.inference.stochastic import learned_prior, variational
+from dubito.inference.stochastic.averaging import Iterates
+from dubito.inference.stochastic.gradients import Gradients
 from dubito.inference.target import Target
 from dubito.inference.training import default_steps
 from dubito.methods.map import trained_start
@@ -68,7 +70,7 @@ class VI(Method):
         self._require_room(problem, size, draws)
         problem = replace(problem, starts=trained_start(problem, 0, run))
         tunes = self.kl_weight is None and problem.prior is None
-        gain, trying = fit_checks.Gain(problem), self.kl_weight or 1.0
+        gain, trying = quality.Gain(problem), self.kl_weight or 1.0
         posterior = self._at_weight(problem, trying, draws, run)
         kept, weight = gain.kept(posterior), trying
         for _ in range(_MAX_TRIES - 1 if tunes else 0):

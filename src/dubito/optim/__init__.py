@@ -1,6 +1,6 @@
 """For people with a training loop of their own."""
 
-from dubito.optim.sgmcmc import SGMCMC
+from dubito.optim.sgmcmc import SGMCMC, Temperatures
 from dubito.optim.swag import SWAGCollector
 
-__all__ = ["SGMCMC", "SWAGCollector"]
+__all__ = ["SGMCMC", "SWAGCollector", "Temperatures"]

@@ -14,9 +14,14 @@ from dubito.samplers.langevin import Stride
 
 
 class Temperatures(NamedTuple):
-    #: mᵀM⁻¹m/n; None for SGLD, which has no momentum.
+    """One tensor's readings.
+
+    Attributes:
+        kinetic: mᵀM⁻¹m/n; None for SGLD, which has no momentum.
+        configurational: θᵀ∇U/n at the latest step. It is noisy, so average it over many.
+    """
+
     kinetic: float | None
-    #: θᵀ∇U/n at the start of the latest step. It is noisy, so average it over many.
     configurational: float
 
 
@@ -64,8 +69,7 @@ class SGMCMC(torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         for name in ("lr", "temperature", "prior_precision", "momentum"):
             given = param_group.get(name, self.defaults[name])
-            if real_number(name, given, below=1 if name == "momentum" else math.inf) < 0:
-                raise InputError(f"{name} is {given!r}. It cannot be negative.")
+            real_number(name, given, at_least=0, below=1 if name == "momentum" else math.inf)
         super().add_param_group(param_group)
         if any(p.dtype in (torch.float16, torch.bfloat16) for p in param_group["params"]):
             self.param_groups.pop()
@@ -73,11 +77,13 @@ class SGMCMC(torch.optim.Optimizer):
 
     @property
     def cycle_ended(self) -> bool:
+        """The latest step was the last of a cycle, so the weights are a draw to keep."""
         group = self.param_groups[0]
         return group["steps"] > 0 and group["steps"] % (group["cycle"] or 1) == 0
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Move by the gradients, the prior and fresh noise."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
         moves = [(group, p, self._gradient(group, p)) for group, p in self._moving()]

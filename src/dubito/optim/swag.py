@@ -10,6 +10,7 @@ from dubito.base.run import Run
 from dubito.base.settings import whole_number
 from dubito.errors import InputError
 from dubito.fitting import fit
+from dubito.inference.checking import fit_checks
 from dubito.inference.posterior import NetworkPosterior, Posterior
 from dubito.inference.problem import Problem
 from dubito.methods import SWAG, Method
@@ -40,6 +41,7 @@ class SWAGCollector:
         )
 
     def collect(self) -> None:
+        """Take a snapshot of the model's weights."""
         snapshot = self._layout.flatten(tensors_of(self._model)).to(self._moments.mean)
         if not snapshot.isfinite().all():
             raise InputError(
@@ -52,6 +54,7 @@ class SWAGCollector:
         return vars(self._moments) | {"names": list(self._layout.shapes)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from what `state_dict` gave."""
         like = self._moments.mean
         if state.get("names") != list(self._layout.shapes) or state["mean"].shape != like.shape:
             raise InputError("the state is not that of a collector for this model.")
@@ -112,4 +115,6 @@ class _Collected(Method):
             squares=self.moments.squares.to(mean),
             deviations=[d.to(mean) for d in self.moments.deviations],
         )
-        return self.swag._from_moments(problem, moments, run)
+        posterior = self.swag._from_moments(problem, moments, run)
+        doubts = fit_checks.learned_by_heart(problem, posterior.draws)
+        return replace(posterior, checks=(*posterior.checks, *doubts))

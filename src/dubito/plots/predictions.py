@@ -35,12 +35,14 @@ def predictions(
     return style.legend(ax, loc="upper left")
 
 
-def coverage(levels: Any, *, ax: "Axes | None" = None) -> "Axes":
-    """How often intervals held the truth. `levels` are `p.cdf(targets)`."""
-    (levels,), claimed = _flat(levels), np.linspace(0, 1, 101)
-    held = np.searchsorted(np.sort(2 * np.abs(levels - 0.5)), claimed, side="right") / len(levels)
+def coverage(cdf_values: Any, *, ax: "Axes | None" = None) -> "Axes":
+    """How often intervals held the truth. `cdf_values` are `p.cdf(targets)`."""
+    (cdf_values,), claimed = _flat(cdf_values), np.linspace(0, 1, 101)
+    held = np.searchsorted(np.sort(2 * np.abs(cdf_values - 0.5)), claimed, side="right") / len(
+        cdf_values
+    )
     ax = style.axis(ax, "Interval's claim (%)", "Share that held the truth (%)")
-    luck = 2 * np.sqrt(claimed * (1 - claimed) / len(levels))
+    luck = 2 * np.sqrt(claimed * (1 - claimed) / len(cdf_values))
     return _against_the_claim(ax, claimed, held, luck, marked=False)
 
 
@@ -77,7 +79,7 @@ def confusion(
         colour = "white" if shares[row, column] > 0.55 else style.INK
         size = "medium" if len(common) < 7 else "x-small"
         ax.text(column, row, str(count), ha="center", va="center", color=colour, fontsize=size)
-    ticks = [style.short(str(names[i] if names else i)) for i in common]
+    ticks = [style.short(str(i if names is None else names[i])) for i in common]
     slant: dict[str, Any] = {"rotation": 35, "ha": "right"} if sum(map(len, ticks)) > 30 else {}
     ax.set_xticks(range(len(common)), ticks, **slant)
     ax.set_yticks(range(len(common)), ticks)

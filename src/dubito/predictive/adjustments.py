@@ -31,7 +31,7 @@ class Temperature:
 
     def __call__(self, p: Predictive) -> Predictive:
         if p.is_classes:
-            logits = p.map_rows(
+            logits = p._map_rows(
                 lambda law: self.logits(classes.log_probabilities(law)).movedim(0, 1)
             ).movedim(1, 0)
             if isinstance(p._outline, Bernoulli):
@@ -91,7 +91,7 @@ class Conformal:
     def of(cls, predictions: Iterable[tuple[Predictive, Tensor]]) -> "Conformal":
         parts = []
         for p, targets in predictions:
-            aligned = p.align(targets.to(p.outputs.device))
+            aligned = p._aligned(targets.to(p.outputs.device))
             if p.is_classes:
                 scores = -p.log_prob(targets).reshape(aligned.shape)
             else:
@@ -147,7 +147,7 @@ class _Guaranteed(Predictive):
             each = classes.log_probabilities(law)
             return math.log(len(each)) - each.logsumexp(0) <= limit * (1 + _SLACK) + _SLACK
 
-        return self.map_rows(within)
+        return self._map_rows(within)
 
     def _covered(self, targets: Tensor, level: float) -> Tensor:
         lower, upper = self.interval(level)

@@ -91,23 +91,24 @@ class Predictive:
 
     @property
     def is_classes(self) -> bool:
+        """The targets are classes, and not numbers."""
         return classes.is_classes(self._outline)
 
     # For any target
 
     @cached_property
     def aleatoric(self) -> Tensor:
-        """Noise in the data: the mean over draws of the variance, or of the entropy."""
+        """Noise in the data, as the mean over draws of the variance, or of the entropy."""
         if self.is_classes:
             return self._of_classes("aleatoric", lambda probs: classes.entropy(probs).mean(0))
-        return self.map_rows(numbers.aleatoric)
+        return self._map_rows(numbers.aleatoric)
 
     @cached_property
     def epistemic(self) -> Tensor:
-        """What more data would remove: the variance of the means, or the mutual information."""
+        """What more data would remove, as the means' variance or the mutual information."""
         if self.is_classes:
             return self._of_classes("epistemic", classes.mutual_information)
-        return self.map_rows(numbers.epistemic)
+        return self._map_rows(numbers.epistemic)
 
     def log_prob(self, targets: Any) -> Tensor:
         """One value per target element, 0 where the label is ignored."""
@@ -116,7 +117,7 @@ class Predictive:
             self._model.log_prob(outputs.to(self._precise), part, self._log_noise).logsumexp(0)
             for outputs, part in self._pieces(targets)
         ]
-        observed = self.likelihood.observed(self.align(targets)).reshape(targets.shape)
+        observed = self.likelihood.observed(self._aligned(targets)).reshape(targets.shape)
         values = (torch.cat(pieces) - math.log(len(self._components))).where(observed, 0)
         return values.to(self._dtype)
 
@@ -134,19 +135,22 @@ class Predictive:
 
     @cached_property
     def mean(self) -> Tensor:
+        """Over the draws and the noise."""
         return self._of_numbers("mean", numbers.mean)
 
     @cached_property
     def variance(self) -> Tensor:
+        """`aleatoric + epistemic`."""
         return self._of_numbers("variance", numbers.variance)
 
     @cached_property
     def std(self) -> Tensor:
+        """The root of `variance`."""
         return self._of_numbers("std", lambda law: numbers.variance(law).sqrt())
 
     @cached_property
     def covariance(self) -> Tensor:
-        """Between the outputs of each row, noise included: `(rows, outputs, outputs)`."""
+        """Between the outputs of each row, noise included, as `(rows, outputs, outputs)`."""
         return self._of_draws()._of_numbers("covariance", numbers.covariance)
 
     def cdf(self, values: Any) -> Tensor:
@@ -157,7 +161,7 @@ class Predictive:
         if values.ndim == 0:
             values = values.expand(self._outline.batch_shape[1:])
         self._require(False, "cdf")
-        return self.map_rows(numbers.cdf, self.align(values)).reshape(values.shape)
+        return self._map_rows(numbers.cdf, self._aligned(values)).reshape(values.shape)
 
     def quantile(self, level: Any) -> Tensor:
         """The mixture's own quantile; a sequence of levels adds a first axis."""
@@ -197,13 +201,11 @@ class Predictive:
             "prediction_set", lambda probs: classes.smallest_set(probs.mean(0), level)
         )
 
-    # For code that computes its own summaries
-
-    def align(self, targets: Tensor) -> Tensor:
+    def _aligned(self, targets: Tensor) -> Tensor:
         """The targets in the shape of the predictions."""
         return self.likelihood.align(self._outline, targets)
 
-    def map_rows(self, summary: Callable[..., Tensor], *by_row: Tensor) -> Tensor:
+    def _map_rows(self, summary: Callable[..., Tensor], *by_row: Tensor) -> Tensor:
         """Join `summary(law, *by_row)` over pieces of the rows, to bound the memory."""
         try:
             pieces = [summary(self._law(part), *rest) for part, *rest in self._pieces(*by_row)]
@@ -216,7 +218,7 @@ class Predictive:
 
     def _covered(self, targets: Tensor, level: float) -> Tensor:
         """Whether each aligned target lies in `interval`."""
-        return self.map_rows(lambda law, part: numbers.covered(law, part, level), targets)
+        return self._map_rows(lambda law, part: numbers.covered(law, part, level), targets)
 
     def _rescaled(self, shift: float, factor: float) -> "Predictive":
         """Of shift + factor y, for an exact model with one noise level."""
@@ -226,6 +228,11 @@ class Predictive:
         latent = torch.stack([shift + factor * mean, factor**2 * variance], -1)
         noise = Gaussian(noise_sd=factor * self.likelihood.noise_sd)
         return Predictive(shift + factor * self.outputs, noise, latent=latent)
+
+    def _by_draw(self, rows: slice | Tensor = slice(None)) -> Tensor:
+        """Each draw's means, or its probabilities with the classes last."""
+        law = self._of_draws()._law(self.outputs[:, rows])
+        return classes.probabilities(law) if self.is_classes else law.mean
 
     def _of_draws(self) -> "Predictive":
         """For what is joint over outputs or rows, which only the draws know."""
@@ -242,17 +249,17 @@ class Predictive:
 
     def _checked(self, targets: Any) -> Tensor:
         tensor = as_tensor(targets, "the targets").to(self.outputs.device)
-        self.align(tensor)
+        self._aligned(tensor)
         self.likelihood.check_targets(self.outputs, tensor)
         return tensor
 
     def _of_numbers(self, name: str, summary: Callable[[Distribution], Tensor]) -> Tensor:
         self._require(False, name)
-        return self.map_rows(summary)
+        return self._map_rows(summary)
 
     def _of_classes(self, name: str, summary: Callable[[Tensor], Tensor]) -> Tensor:
         self._require(True, name)
-        return self.map_rows(lambda law: summary(classes.probabilities(law)))
+        return self._map_rows(lambda law: summary(classes.probabilities(law)))
 
     def _require(self, is_classes: bool, name: str) -> None:
         if self.is_classes and not is_classes:

@@ -69,14 +69,14 @@ def calibration_error(confidence: Tensor, correct: Tensor) -> Tensor:
 
 def _of_batch(predictive: Predictive, targets: Tensor, with_uncertainty: bool) -> Pointwise:
     nll = -predictive.log_prob(targets)
-    aligned = predictive.align(targets.to(nll.device))
+    aligned = predictive._aligned(targets.to(nll.device))
     observed = predictive.likelihood.observed(aligned)
     values = {"nll": nll.reshape(aligned.shape), "target": aligned}
     if predictive.is_classes:
-        columns = predictive.map_rows(_class_scores, aligned.long().where(observed, 0))
+        columns = predictive._map_rows(_class_scores, aligned.long().where(observed, 0))
         values |= dict(zip(("correct", "confidence", "brier"), columns.unbind(-1), strict=True))
     else:
-        columns = predictive.map_rows(_number_scores, aligned.double())
+        columns = predictive._map_rows(_number_scores, aligned.double())
         values |= dict(zip(("squared_error", "crps", "variance"), columns.unbind(-1), strict=True))
         values["covered"] = predictive._covered(aligned.double(), COVERAGE_LEVEL)
     if with_uncertainty:

@@ -36,8 +36,10 @@ class Dial(NamedTuple):
 
 @dataclass
 class Findings:
-    """Attributes:
-    columns: By name, with a value for each target element that is shown.
+    """Gathered while the rows are scored.
+
+    Attributes:
+        columns: By name, with a value for each target element that is shown.
     """
 
     columns: dict[str, Tensor] = field(default_factory=dict)
@@ -65,11 +67,11 @@ class Findings:
 
 
 def _columns(p: Predictive, targets: Tensor, rows_before: int) -> dict[str, Tensor]:
-    truth = p.align(targets.to(p.outputs.device))
+    truth = p._aligned(targets.to(p.outputs.device))
     observed = p.likelihood.observed(truth)
     columns = {"truth": truth.double(), "aleatoric": p.aleatoric, "epistemic": p.epistemic}
     if p.is_classes:
-        columns["probs"] = p.map_rows(lambda law: classes.probabilities(law).mean(0))
+        columns["probs"] = p._map_rows(lambda law: classes.probabilities(law).mean(0))
     else:
         level = p.cdf(truth)
         if numbers.is_counts(p._outline):  # A count has a stretch of levels, and gets one of them.
@@ -94,9 +96,7 @@ def effects(
 
     def means(rows: Tensor) -> Tensor:
         """`(draws, rows, classes or 1)`."""
-        p = predict(rows)
-        law = p._of_draws()._law(p.outputs)
-        values = classes.probabilities(law) if p.is_classes else law.mean
+        values = predict(rows)._by_draw()
         return values.reshape(len(values), len(rows), -1).cpu()
 
     def turned(dial: Dial, values: Tensor) -> Tensor:

@@ -18,28 +18,17 @@ from dubito.base.data import Data
 from dubito.base.files import as_path, replacing, require_writable
 from dubito.base.settings import brief
 from dubito.checks import Check, worst_of_each
-from dubito.inference import unseen_checks
+from dubito.inference.checking import unseen_checks
 from dubito.inference.posterior import Posterior, as_posterior
 from dubito.predictive import Predictive, scores
 from dubito.reporting import findings
 from dubito.reporting.findings import Findings
 from dubito.tables.features import CategoryFeature, DateFeature, NumberFeature
 from dubito.tables.posterior import TablePosterior
-from dubito.tables.reading import read_table
 from dubito.tables.table import Table
 
-_OF_PREDICTIONS = (
-    "few",
-    "width",
-    "skill",
-    "coverage",
-    "calibration",
-    "point_estimate",
-    "outliers",
-    "leak",
-    "conformal",
-    "temperature",
-)
+_OF_CALIBRATION = ("conformal", "softmax_temperature", "noise_factor")
+_OF_PREDICTIONS = (*unseen_checks.NAMES, *_OF_CALIBRATION, "few", "outliers", "leak")
 _KINDS = {NumberFeature: "numbers", DateFeature: "dates", CategoryFeature: "labels"}
 _DOUBTFUL_ROWS, _CELLS, _FEW = 8, 5, 30
 _REMEDY = "Calibrate the model on fresh rows, or fit it again with rows like these."
@@ -47,10 +36,12 @@ _REMEDY = "Calibrate the model on fresh rows, or fit it again with rows like the
 
 @dataclass(frozen=True)
 class Subject:
-    """Attributes:
-    table: For a table model, the rows of `found`, in their order.
-    rows: How many were scored.
-    are_seen: They are the training rows.
+    """What a page is about.
+
+    Attributes:
+        table: For a table model, the rows of `found`, in their order.
+        rows: How many were scored.
+        are_seen: They are the training rows.
     """
 
     posterior: Posterior
@@ -74,8 +65,7 @@ def report(posterior: Posterior, data: Any, path: str | os.PathLike[str]) -> Non
     table, inputs, are_seen = None, None, False
     if isinstance(as_posterior(posterior, "report"), TablePosterior):
         assert isinstance(posterior, TablePosterior)
-        encoding = posterior._encoding
-        table = encoding.labelled(encoding.matched(read_table(data, encoding.names)))
+        table = posterior._labelled(data)
         data = table = table.rows(np.random.default_rng(0).permutation(len(table)))
         are_seen = len(table) > 0 and posterior._has_seen(table)
     found = Findings()
@@ -233,11 +223,8 @@ def _trace(subject: Subject, predict: Callable[[Tensor], Predictive]) -> Tensor 
     inner = getattr(subject.posterior, "_inner", subject.posterior)
     if subject.inputs is None or not any(check.name == "r_hat" for check in inner.checks):
         return None
-    outputs = predict(subject.inputs[:64])
-    law = outputs._of_draws()._law(outputs.outputs)
-    values = getattr(law, "probs", None) if outputs.is_classes else law.mean
-    assert isinstance(values, Tensor)
-    series = values.reshape(len(values), len(outputs), -1)[..., -1].mean(1)
+    values = predict(subject.inputs[:64])._by_draw()
+    series = values.reshape(*values.shape[:2], -1)[..., -1].mean(1)
     return series.view(getattr(inner, "chains", 1), -1)
 
 

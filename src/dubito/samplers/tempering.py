@@ -32,9 +32,11 @@ class Population(NamedTuple):
 
 @dataclass(frozen=True)
 class Tempering:
-    """Args:
-    base: Normalised, so that the evidence is the target's integral.
-    moves: The most HMC moves of each particle in a stage.
+    """SMC, from the prior to the posterior.
+
+    Args:
+        base: Normalised, so that the evidence is the target's integral.
+        moves: The most HMC moves of each particle in a stage.
     """
 
     base: LogDensity

@@ -1,9 +1,10 @@
 """Studies that explain a training run or a choice of model. Every result has a `plot`."""
 
+from dubito.studies.attacks import Attack, adversarial
 from dubito.studies.averages import PolyakAverage, polyak_average
 from dubito.studies.evidence import Odds, compare_evidence
 from dubito.studies.noise import SGDNoise, sgd_noise
-from dubito.studies.shifts import Attack, Shift, adversarial, shift
+from dubito.studies.shifts import Shift, shift
 from dubito.studies.sweeps import Sweep, sweep
 
 __all__ = [

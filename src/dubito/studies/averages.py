@@ -12,9 +12,10 @@ from dubito.base.batches import Batch
 from dubito.base.settings import whole_number
 from dubito.checks import Check, judge, warn_of
 from dubito.errors import FitError
-from dubito.inference import averaging, landscape
+from dubito.inference import landscape
 from dubito.inference.flat_prior import PriorChoice
 from dubito.inference.problem import Problem
+from dubito.inference.stochastic import averaging
 from dubito.inference.training import default_steps
 from dubito.likelihoods import Likelihood
 from dubito.network.modules import Output
@@ -30,20 +31,23 @@ class PolyakAverage:
     """Matrices are over the trainable parameters, flat and in the model's order.
 
     Attributes:
-        state_dict: The model at the average, with BatchNorm statistics of its own.
         sd: The average's standard error by parameter name, from the means of the blocks.
         sandwich: Its covariance in theory, Ā⁻¹CĀ⁻¹/(steps × batch size), over the directions of
             positive curvature. None beyond 300 weights, and for batches of differing shapes,
-        whose rows cannot be mixed.
-        check: Whether the blocks are long enough to be independent.
+            whose rows cannot be mixed.
+        checks: Whether the blocks are long enough to be independent.
     """
 
-    state_dict: dict[str, Tensor]
+    _state: dict[str, Tensor]
     sd: dict[str, Tensor]
     sandwich: Tensor | None
     steps: int
-    check: Check
+    checks: tuple[Check, ...]
     _offsets: Tensor
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The model at the average, with BatchNorm statistics of its own."""
+        return dict(self._state)
 
     @property
     def covariance(self) -> Tensor:
@@ -52,6 +56,7 @@ class PolyakAverage:
         return noise.dense(self._offsets, torch.eye(blocks).double() / (blocks * (blocks - 1)))
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """How the average settles."""
         ax = style.axis(
             ax,
             "Steps averaged",
@@ -69,7 +74,7 @@ class PolyakAverage:
         return style.legend(ax)
 
     def __repr__(self) -> str:
-        return f"The average of {self.steps:,} steps of SGD\n{self.check}"
+        return f"The average of {self.steps:,} steps of SGD\n{self.checks[0]}"
 
 
 def polyak_average(
@@ -124,13 +129,13 @@ def polyak_average(
                 basin.directions, slopes.T @ slopes / len(slopes) / (steps * size)
             )
     offsets, sd = means - average.weights, means.std(0) / math.sqrt(blocks)
-    warn_of([check := _independence(offsets)])
+    warn_of(checks := (_independence(offsets),))
     return PolyakAverage(
         problem.network.state_dict(average.weights[0], average.buffers_of(0)),
         {name: sd[part].view(layout.shapes[name]) for name, part in layout.slices.items()},
         sandwich,
         steps,
-        check,
+        checks,
         offsets,
     )
 

@@ -10,8 +10,9 @@ from torch import nn
 
 from dubito.base.randomness import seeded
 from dubito.base.settings import real_number
-from dubito.checks import Check, warn_of, worst_of_each
+from dubito.checks import Check, warn_of
 from dubito.errors import InputError
+from dubito.fitting import fitted
 from dubito.inference import landscape
 from dubito.inference.flat_prior import PriorChoice
 from dubito.inference.posterior import Posterior
@@ -32,10 +33,12 @@ _STRENGTHS = ((5, "very strongly"), (3, "strongly"), (1, "somewhat"))
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Odds:
-    """Attributes:
-    log_evidence: By name, with the most probable model first.
-    log_probabilities: That each is the true one, if one of them is.
-    posteriors: What each model was fitted to, with its checks.
+    """How probable each model is.
+
+    Attributes:
+        log_evidence: By name, with the most probable model first.
+        log_probabilities: That each is the true one, if one of them is.
+        posteriors: What each model was fitted to, with its checks.
     """
 
     log_evidence: dict[str, float]
@@ -44,6 +47,7 @@ class Odds:
 
     @property
     def probabilities(self) -> dict[str, float]:
+        """By name; they sum to 1."""
         return {name: math.exp(value) for name, value in self.log_probabilities.items()}
 
     def log_odds(self, first: str, second: str) -> float:
@@ -54,6 +58,7 @@ class Odds:
 
     @property
     def verdict(self) -> str:
+        """The best model's odds against the second, in a sentence."""
         best, second, *_ = self.log_evidence
         gap = self.log_odds(best, second)
         odds = f"{math.exp(gap):.3g}" if gap < 6.9 else f"10^{gap / math.log(10):.0f}"
@@ -63,6 +68,7 @@ class Odds:
         return f"The data hardly tell {best} from {second}: the odds are {odds} to 1."
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Each model's log odds against the best."""
         ax = style.axis(
             ax, "Log posterior odds against the best model (nats)", "Model", self.verdict
         )
@@ -138,8 +144,8 @@ def compare_evidence(
         with torch.inference_mode(False), seeded(run.seed, problem.network.placement.device):
             if method._needs_trained_model:
                 problem = replace(problem, starts=trained_start(problem, 0, run))
-            posteriors[name] = method._fit(problem, run)
-        checks = worst_of_each([*problem.checks, *posteriors[name].checks])
+            posteriors[name] = fitted(problem, method, run)
+        checks = posteriors[name].checks
         doubts += [replace(check, advice=f"{name}: {check.advice}") for check in checks]
     warn_of(doubts)
     joint = {name: own.log_evidence + log_prior[name] for name, own in posteriors.items()}

@@ -15,9 +15,10 @@ from dubito.base.memory import require_memory
 from dubito.base.run import Run
 from dubito.base.settings import real_number, whole_number
 from dubito.checks import Check, judge
-from dubito.inference import averaging, landscape
+from dubito.inference import landscape
 from dubito.inference.flat_prior import PriorChoice
 from dubito.inference.problem import Problem
+from dubito.inference.stochastic import averaging
 from dubito.likelihoods import Likelihood
 from dubito.network.modules import Output
 from dubito.plots import style
@@ -31,15 +32,20 @@ _RANDOM_DIRECTIONS, _CHECKPOINTS, _CHECKPOINT_ROWS = 8, 3, 256
 
 @dataclass(frozen=True, repr=False, eq=False)
 class SGDNoise:
-    """Attributes:
-    trace, diagonal: Of C; the diagonal by parameter name.
-    curvatures: The positive eigenvalues of Ā, falling: all, or beyond 300 weights the first 10.
-    directions: Their eigenvectors, over the trainable parameters in the model's order.
-    stationary: The iterates' covariance along these, exact for the finite step. Directions in
-        which the step is unstable have inf.
-    continuous: The same in the limit of small steps.
-    assumptions: Verdicts on Gaussian noise, constant noise, small steps and a quadratic loss.
-    noise_sd: Of a Gaussian likelihood, given or fitted. It scales the loss, and so every rate.
+    """What SGD samples near a minimum.
+
+    C is the covariance of one row's gradient, and Ā the mean loss's Hessian.
+
+    Attributes:
+        trace: Of C.
+        diagonal: Of C, by parameter name.
+        curvatures: Ā's positive eigenvalues, falling. Beyond 300 weights, only the first 10.
+        directions: Their eigenvectors, over the trainable parameters in the model's order.
+        stationary: The iterates' covariance along these, exact for the finite step. Directions in
+            which the step is unstable have inf.
+        continuous: The same in the limit of small steps.
+        assumptions: Verdicts on Gaussian noise, constant noise, small steps and a quadratic loss.
+        noise_sd: Of a Gaussian likelihood, given or fitted. It scales the loss, and so every rate.
     """
 
     learning_rate: float
@@ -62,7 +68,7 @@ class SGDNoise:
 
     @property
     def best_learning_rate(self) -> float:
-        """2Bd(1 - β)/(N tr C): the constant rate whose iterates are nearest to the posterior."""
+        """The constant rate whose iterates are nearest to the posterior, 2Bd(1 - β)/(N tr C)."""
         size = self.directions.shape[1]
         rate = 2 * self.batch_size * size * (1 - self.momentum) / self.rows
         return rate / self.trace if self.trace else math.inf
@@ -89,6 +95,7 @@ class SGDNoise:
         return max(1, round(rate * rows / (self.noise_scale * (1 - beta) + rate)))
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """The iterates' spread beside the posterior's."""
         ax = style.axis(
             ax,
             "Curvature of the mean loss (nats per squared unit of weight)",
@@ -191,7 +198,7 @@ def sgd_noise(
 
 def checked(learning_rate: float, momentum: float) -> tuple[float, float]:
     rate = real_number("learning_rate", learning_rate, above=0)
-    return rate, real_number("momentum", momentum, above=0, below=1) if momentum != 0 else 0.0
+    return rate, real_number("momentum", momentum, at_least=0, below=1)
 
 
 def dense(directions: Tensor, covariance: Tensor) -> Tensor:
@@ -267,9 +274,8 @@ def _constant(problem: Problem, study: SGDNoise, noise: Tensor, run: Run) -> Che
 def _small_steps(study: SGDNoise) -> Check:
     share = study.learning_rate * study.curvatures[0].item() / (2 * (1 + study.momentum))
     finding = f"The step is {share:.2g} of the largest that is stable"
-    if (
-        share < 1
-    ):  # In one direction, the finite step's variance is the small steps' over 1 - share.
+    # In one direction, the finite step's variance is the small steps' over 1 - share.
+    if share < 1:
         finding += (
             f", which adds {share / (1 - share):.0%} to the variance in the stiffest direction"
         )

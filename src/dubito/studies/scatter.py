@@ -10,7 +10,7 @@ from dubito.base.batches import Batch
 from dubito.base.randomness import seeded
 from dubito.base.run import Run
 from dubito.errors import InputError
-from dubito.inference import averaging, landscape
+from dubito.inference import batch_norm, landscape
 from dubito.inference.problem import Problem
 
 #: Up to so many weights, all eigenvectors are found; beyond that, so many leading ones.
@@ -60,7 +60,7 @@ def basin(problem: Problem, run: Run) -> Basin:
 
 def some_rows(problem: Problem, count: int, run: Run) -> list[Batch]:
     with seeded(run.child("rows").seed, problem.network.placement.device):
-        count = min(count, 256) if count <= ROWS and averaging.batch_norms(problem) else count
+        count = min(count, 256) if count <= ROWS and batch_norm.batch_norms(problem) else count
         return problem.data.sampled(count / problem.rows, None).whole
 
 

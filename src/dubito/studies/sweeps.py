@@ -16,11 +16,13 @@ from dubito.base.randomness import seeded
 from dubito.base.run import Run
 from dubito.base.settings import real_number, whole_number
 from dubito.errors import FitError, InputError
-from dubito.inference import averaging, examination, fit_checks, landscape
+from dubito.fitting import fitted
+from dubito.inference import batch_norm, landscape, quality
 from dubito.inference.draws import Draws
 from dubito.inference.flat_prior import PriorChoice
-from dubito.inference.posterior import NetworkPosterior
+from dubito.inference.posterior import Posterior
 from dubito.inference.problem import Problem
+from dubito.inference.stochastic import averaging
 from dubito.inference.training import default_steps, log_likelihood
 from dubito.likelihoods import Likelihood
 from dubito.methods import SGMCMC, VI
@@ -52,16 +54,19 @@ _LOOKS = 40
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Sweep:
-    """Attributes:
-    values: Of the setting named by `over`, rising. Those whose runs broke down are left out.
-    scores, errors: By name, at each value: the mean over runs and its standard error. With
-        `SGMCMC` they include "kinetic_temperature" and "configurational_temperature", over
-        the one aimed at.
-    baseline, baseline_errors: The same for SGD's point estimate.
-    gains, gain_errors: The test NLL at 1, less that at each value. The error is paired, and
-        counts the luck of the test rows as well as that of the runs.
-    doubts: The checks that warned or failed, or the error, by value.
-    caveats: What makes the likelihood other than Bayes's rule assumes, such as augmentation.
+    """Test scores at each value of a temperature.
+
+    Attributes:
+        values: Of the setting named by `over`, rising. Those whose runs broke down are left out.
+        scores: By name, the mean over runs at each value. With `SGMCMC` they include
+            "kinetic_temperature" and "configurational_temperature", over the one aimed at.
+        errors: Their standard errors.
+        baseline: The scores of SGD's point estimate.
+        baseline_errors: Their standard errors.
+        gains: The test NLL at 1, less that at each value.
+        gain_errors: Paired. They count the luck of the test rows as well as that of the runs.
+        doubts: The checks that warned or failed, or the error, by value.
+        caveats: What makes the likelihood other than Bayes's rule assumes, such as augmentation.
     """
 
     over: str
@@ -76,29 +81,29 @@ class Sweep:
     caveats: tuple[str, ...]
 
     @property
-    def best(self) -> float:
+    def best_value(self) -> float:
         """The value with the least test NLL."""
         return self.values[self.gains.argmax()].item()
 
     @property
     def cold_effect(self) -> bool:
         """The best value is below 1, and beats 1 by over two standard errors."""
-        return self.best < 1 and self._is_clear
+        return self.best_value < 1 and self._is_clear
 
     @property
     def verdict(self) -> str:
+        """Whether there is a cold effect, and what to suspect."""
         name, index = _NAMES[self.over], self.gains.argmax()
         gain = f"{self.gains[index]:.3g} ± {self.gain_errors[index]:.2g} nats"
-        if self.best == 1:
+        best = f"{self.best_value:.3g}"
+        if self.best_value == 1:
             parts = [f"No cold effect: a {name} of 1 predicts best."]
         elif not self._is_clear:
-            parts = [
-                f"No cold effect: the gain at {self.best:.3g} over 1, {gain}, could be chance."
-            ]
-        elif self.best > 1:
-            parts = [f"No cold effect, but a warm one: {self.best:.3g} beats 1 by {gain}."]
+            parts = [f"No cold effect: the gain at {best} over 1, {gain}, could be chance."]
+        elif self.best_value > 1:
+            parts = [f"No cold effect, but a warm one: {best} beats 1 by {gain}."]
         else:
-            parts = [f"There is a cold effect: a {name} of {self.best:.3g} beats 1 by {gain}."]
+            parts = [f"There is a cold effect: a {name} of {best} beats 1 by {gain}."]
             parts.append(self._causes())
         ahead = self.baseline["nll"] - self.scores["nll"][self.values == 1].item()
         side = "better" if ahead > 0 else "worse"
@@ -215,8 +220,7 @@ def sweep(
         run,
     ):
         landscape.require_one(problem)
-        unseen = Data(test, problem.network.placement, name="test")
-        examination.scan(unseen, problem.network, problem.likelihood)
+        unseen = problem.test_rows(test)
         device, grid = problem.network.placement.device, (1.0, *others)
         by_sgd = functools.partial(_by_sgd, problem)
         starts = run.each(
@@ -245,7 +249,7 @@ def sweep(
             else:
                 doubts[value] = (errors[0],)
         baseline = [
-            _scored(fit_checks.as_it_is(replace(problem, starts=start)), problem, unseen)
+            _scored(quality.as_it_is(replace(problem, starts=start)), problem, unseen)
             for start in starts
         ]
         caveats = _caveats(problem)
@@ -275,12 +279,12 @@ def _by_sgd(problem: Problem, run: Run) -> Draws:
 
 def _fitted(method: Method, problem: Problem, test: Data, run: Run) -> _Point | str:
     try:
-        return _scored(method._fit(problem, run), problem, test)
+        return _scored(fitted(problem, method, run), problem, test)
     except FitError as error:
         return str(error)
 
 
-def _scored(posterior: NetworkPosterior, problem: Problem, test: Data) -> _Point:
+def _scored(posterior: Posterior, problem: Problem, test: Data) -> _Point:
     values = posterior._pointwise(test)
     nll = values["row"].long().bincount(values["nll"])
     summary, sizes = scores.summarise(values), problem.tensor_sizes()
@@ -304,7 +308,7 @@ def _caveats(problem: Problem) -> tuple[str, ...]:
 
     # Rows may come in another order each time.
     again = torch.isin(marks(problem.data.first()), torch.cat([*map(marks, problem.data)]))
-    with_norms = bool(averaging.batch_norms(problem))
+    with_norms = bool(batch_norm.batch_norms(problem))
     found = {
         "augmentation": bool(again.double().mean() < 0.5),
         "BatchNorm": with_norms,

@@ -40,9 +40,11 @@ _SAMPLE_ROWS = 100_000
 
 @dataclass(frozen=True)
 class Encoding:
-    """Attributes:
-    columns: All of the training table's, in order.
-    set_aside: The reason, for each column that is neither an input nor the target.
+    """How a table's columns become inputs and targets.
+
+    Attributes:
+        columns: All of the training table's, in order.
+        set_aside: The reason, for each column that is neither an input nor the target.
     """
 
     features: Sequence[Feature]

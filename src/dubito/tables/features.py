@@ -72,9 +72,11 @@ class Scale:
 
 @dataclass(frozen=True, kw_only=True)
 class NumberFeature:
-    """Attributes:
-    landmarks: Values that many rows share and that stand out, each with an indicator.
-    is_truth: Written as words, for 1 and 0.
+    """A column of numbers, as the network's inputs.
+
+    Attributes:
+        landmarks: Values that many rows share and that stand out, each with an indicator.
+        is_truth: Written as words, for 1 and 0.
     """
 
     name: str

@@ -18,8 +18,9 @@ from dubito.base.memory import require_memory
 from dubito.base.randomness import seeded
 from dubito.base.run import Run
 from dubito.errors import InputError, TrustWarning
-from dubito.inference import identity, unseen_checks
+from dubito.inference import identity
 from dubito.inference.beliefs import Empirical
+from dubito.inference.checking import unseen_checks
 from dubito.inference.draws import Draws
 from dubito.inference.flat_prior import FlatPrior
 from dubito.inference.posterior import NetworkPosterior, Posterior
@@ -47,9 +48,11 @@ _SKETCH, _SHOWN = 128, 2000
 
 @dataclass(frozen=True)
 class Fitted:
-    """Attributes:
-    posterior: Given all rows.
-    values: In the target's units, for the last rows of the order, by draws that never saw them.
+    """A table's model, with its held-out predictions.
+
+    Attributes:
+        posterior: Given all rows.
+        values: In the target's units, for the last rows of the order, by draws that never saw them.
     """
 
     posterior: TablePosterior
@@ -101,7 +104,7 @@ def fit_rows(rows: "Rows", run: Run) -> Fitted:
     hashes = np.unique(row_hashes(rows.inputs, rows.targets))
     # Where rows often recur, new ones cannot be told from these.
     sketch = hashes[:_SKETCH].tolist() if len(hashes) > 0.9 * len(rows.targets) else []
-    model = TablePosterior.around(posterior, rows.encoding, sketch, found)
+    model = TablePosterior._around(posterior, rows.encoding, sketch, found)
     return Fitted(model, unseen, rows, held_out)
 
 

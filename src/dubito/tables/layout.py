@@ -22,8 +22,10 @@ _SUMMARY = re.compile(r"(average|mean|median|min|max|count)\W*", re.I)
 
 @dataclass
 class Layout:
-    """Attributes:
-    rows: Each with a cell for every heading. Going through them adds to `notices`.
+    """Where a table lies among a file's lines.
+
+    Attributes:
+        rows: Each with a cell for every heading. Going through them adds to `notices`.
     """
 
     name: str

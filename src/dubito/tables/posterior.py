@@ -49,7 +49,7 @@ class TablePosterior(Posterior):
     _sketch: tuple[int, ...] = ()
 
     @classmethod
-    def around(
+    def _around(
         cls,
         inner: Posterior,
         encoding: Encoding,
@@ -93,6 +93,9 @@ class TablePosterior(Posterior):
     def sample(self, count: int, *, seed: int = 0) -> list[dict[str, Tensor]]:
         return self._inner.sample(count, seed=seed)
 
+    def log_density(self, state: Mapping[str, Tensor]) -> float:
+        return self._inner.log_density(state)
+
     def to_arviz(self) -> Any:
         return self._inner.to_arviz()
 
@@ -113,9 +116,12 @@ class TablePosterior(Posterior):
         for predictive, companion in in_pieces(self._inner, self._encoding, inputs, beside):
             yield self._adjusted(predictive), companion
 
-    def _has_seen(self, data: Any) -> bool:
+    def _labelled(self, data: Any) -> Table:
         encoding = self._encoding
-        table = encoding.labelled(encoding.matched(read_table(data, encoding.names)))
+        return encoding.labelled(encoding.matched(read_table(data, encoding.names)))
+
+    def _has_seen(self, data: Any) -> bool:
+        table = self._labelled(data)
         inputs, targets = self._encoding.inputs(table)[0], self._encoding.outcome.targets(table)
         hashes = np.unique(row_hashes(inputs, targets))
         comparable = hashes[hashes <= max(self._sketch, default=0)]

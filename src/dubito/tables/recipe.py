@@ -7,8 +7,8 @@ from typing import Any
 
 from dubito import methods
 from dubito.errors import InputError
-from dubito.inference.gradients import takes_all_rows
 from dubito.inference.problem import Problem
+from dubito.inference.stochastic.gradients import takes_all_rows
 from dubito.inference.training import default_steps
 from dubito.methods import Method
 from dubito.methods.chains import ChainMethod

@@ -35,12 +35,14 @@ class Reading:
 
 @dataclass(frozen=True)
 class Table:
-    """Attributes:
-    headings: The user's. The frame's are these stripped, with a name for any that is empty.
-    cells: Text, or numbers where the source has them as such. Never null among text.
-    lines: Where each row came from, in `unit`s.
-    separator: Of a text file; it hints at the decimal mark.
-    notices: What was skipped or assumed in reading.
+    """Cells by column, with where each row came from.
+
+    Attributes:
+        headings: The user's. The frame's are these stripped, with a name for any that is empty.
+        cells: Text, or numbers where the source has them as such. Never null among text.
+        lines: Where each row came from, in `unit`s.
+        separator: Of a text file; it hints at the decimal mark.
+        notices: What was skipped or assumed in reading.
     """
 
     name: str

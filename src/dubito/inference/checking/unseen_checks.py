@@ -12,6 +12,7 @@ from dubito.predictive.scores import COVERAGE_LEVEL, Pointwise
 #: Misses smaller than this are not worth a warning, however many rows prove them.
 _SLACK = 0.02
 _MIN_VALUES = 8
+NAMES = ("skill", "coverage", "calibration", "width", "point_estimate")
 
 
 def of(values: Pointwise, point: Pointwise | None, remedy: str) -> list[Check]:

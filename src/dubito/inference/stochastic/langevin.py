@@ -8,8 +8,8 @@ from torch import Tensor
 
 from dubito.checks import Check, judge
 from dubito.inference.compiled import run_langevin
-from dubito.inference.gradients import Gradients
-from dubito.inference.tensors import Tensors
+from dubito.inference.stochastic.gradients import Gradients
+from dubito.inference.stochastic.tensors import Tensors
 from dubito.samplers import langevin
 from dubito.samplers.kernel import chain_noise
 from dubito.samplers.langevin import Stride

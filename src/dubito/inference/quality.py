@@ -1,13 +1,12 @@
-"""Checks on what a posterior predicts, whichever method made it."""
+"""How well a posterior predicts rows at hand, for tuning and for checks."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 
 from dubito.base.batches import Batch
-from dubito.checks import Check, judge
 from dubito.inference.beliefs import Empirical
 from dubito.inference.draws import Draws
 from dubito.inference.posterior import NetworkPosterior
@@ -17,18 +16,7 @@ from dubito.network import trials
 from dubito.predictive import Predictive, classes, scores
 
 #: Enough draws for the mean prediction.
-_DRAWS = 16
-BY_HEART = "The model can fit its rows by heart, so its noise is a guess. Give validation data."
-
-
-def require_summaries(problem: Problem) -> None:
-    """Find out now if a likelihood of the user's own lacks what the checks will ask of it."""
-    start, batch = problem.starts[:1], problem.sample[0]
-    batch = batch.take(slice(2)) if batch.divisible else batch
-    outputs = problem.network.outputs(start.weights, start.buffers, batch.inputs)
-    predictive = Predictive(outputs, problem.likelihood, start.log_noise)
-    if not predictive.is_classes:
-        _ = predictive.variance if problem.validation is None else predictive.quantile(0.4)
+DRAWS = 16
 
 
 def some_rows(batches: Sequence[Batch], count: int) -> list[Batch]:
@@ -55,7 +43,7 @@ def mean_nll(posterior: NetworkPosterior, batches: Sequence[Batch]) -> float:
     total, count = 0.0, 0
     for predictive, targets in posterior._predictions(batches):
         total -= predictive.log_prob(targets).sum().item()
-        count += int(predictive.likelihood.observed(predictive.align(targets)).sum())
+        count += int(predictive.likelihood.observed(predictive._aligned(targets)).sum())
     return total / max(1, count)
 
 
@@ -69,14 +57,14 @@ class Gain:
 
     def __init__(self, problem: Problem) -> None:
         self._problem, self._rows = problem, some_rows(problem.unseen or problem.sample, 512)
-        self.numbers, self._constant = not _has_classes(problem), constant_nll(problem)
+        self.numbers, self._constant = not has_classes(problem), constant_nll(problem)
         self.enough = 0.6 if self.numbers and not problem.unseen else 0.95
 
     def kept(self, posterior: NetworkPosterior) -> float:
         """As a share; a gain below 0.1 counts as that much."""
         start, nll = self._problem.starts[:1], mean_nll(posterior, self._rows)
         if self.numbers and not self._problem.unseen:
-            own, ours = self._error(start), self._error(posterior.draws[: 2 * _DRAWS])
+            own, ours = self._error(start), self._error(posterior.draws[: 2 * DRAWS])
             return min(_share(ours, own, 1), _share(nll, self._allowed(ours), self._constant))
         own = mean_nll(replace(posterior, draws=start, belief=Empirical()), self._rows)
         own = min(own, self._allowed(self._error(start))) if self.numbers else own
@@ -87,7 +75,7 @@ class Gain:
         return f"it keeps {share:.0%} of the model's gain over a constant on {where} rows"
 
     def _error(self, draws: Draws) -> float:
-        return _error_ratio(self._problem, draws, self._rows) or 1e-30
+        return error_ratio(self._problem, draws, self._rows) or 1e-30
 
     def _allowed(self, error: float) -> float:
         """The NLL of a Gaussian with just that error. A noise that is given sets no such bar."""
@@ -102,7 +90,7 @@ def _share(loss: float, best: float, constant: float) -> float:
 def constant_nll(problem: Problem) -> float:
     """On training rows, of the labels' frequencies or of a Gaussian for each output."""
     parts = [batch.targets.double() for batch in problem.sample]
-    if _has_classes(problem):
+    if has_classes(problem):
         labels = torch.cat([part[problem.likelihood.observed(part)] for part in parts])
         return torch.special.entr(labels.unique(return_counts=True)[1] / len(labels)).sum().item()
     widths = {part.shape[-1] if part.ndim > 1 else 1 for part in parts}
@@ -110,48 +98,6 @@ def constant_nll(problem: Problem) -> float:
         [part.reshape(-1, min(widths) if len(widths) == 1 else 1) for part in parts]
     )
     return 0.5 * (2 * math.pi * math.e * columns.var(0, correction=0)).log().mean().item()
-
-
-def looks_trained(problem: Problem) -> list[Check]:
-    """For methods that take the model's weights as they are."""
-    remedy = "The model looks untrained. Train it first, or use db.MCLMC() or db.Ensemble()."
-    return _against_a_constant(problem, problem.starts, remedy, lambda _: 0.95)
-
-
-def on_training_rows(problem: Problem, posterior: NetworkPosterior) -> list[Check]:
-    """Does it do clearly worse than ignoring the inputs, even on the rows that it has seen?"""
-    if any(check.name == "fit" for check in posterior.checks):
-        return []
-    return _against_a_constant(
-        problem,
-        posterior.draws[:: math.ceil(len(posterior.draws) / _DRAWS)],
-        "The model has not learned the data. Standardise the inputs and numeric targets, "
-        "widen the prior, or train for more epochs.",
-        # The default prior explains large targets as noise, and ends near a constant.
-        lambda size: 0.5 if problem.prior is None and size > 20 else 1.25,
-    )
-
-
-def kept_quality(before: Problem, after: Draws) -> list[Check]:
-    """For methods that train on from a trained model. Listed only when it warns."""
-    rows = before.unseen or before.sample
-    own, ours = (_error_ratio(before, draws, rows) for draws in (before.starts, after))
-    if own is None or ours is None or own > 0.9 or (kept := (1 - ours) / (1 - own)) > 0.7:
-        return []
-    finding = f"Training on kept only {max(0, kept):.0%} of the model's gain over a constant."
-    remedy = "Lower learning_rate, standardise the inputs, or use db.Laplace()."
-    return [judge("quality", kept, finding, remedy, warn=True)]
-
-
-def learned_by_heart(problem: Problem, draws: Draws) -> list[Check]:
-    """For methods that stay near a regression's weights. Listed only when it warns."""
-    targets = problem.rows * problem.sample[0].targets[0].numel()
-    if problem.unseen or not draws.log_noise.numel() or draws.weights.shape[1] < targets:
-        return []
-    if (ratio := _error_ratio(problem, draws[-_DRAWS:], problem.sample)) is None or ratio > 0.005:
-        return []
-    finding = f"With more weights than targets, it misses only {ratio:.2%} of their variance."
-    return [judge("noise", ratio, finding, BY_HEART, warn=True)]
 
 
 def with_noise_from_validation(problem: Problem, posterior: NetworkPosterior) -> NetworkPosterior:
@@ -171,19 +117,7 @@ def with_noise_from_validation(problem: Problem, posterior: NetworkPosterior) ->
     return replace(posterior, draws=replace(posterior.draws, log_noise=log_noise + best))
 
 
-def _against_a_constant(
-    problem: Problem, draws: Draws, remedy: str, limit: Callable[[float], float]
-) -> list[Check]:
-    """`limit` gives the highest quiet ratio of errors, from the size of numeric targets."""
-    if (ratio := _error_ratio(problem, draws, problem.sample)) is None:
-        return []
-    sizes = [b.targets.double().square().mean().sqrt().item() for b in problem.sample]
-    size = 0 if _has_classes(problem) else max(sizes)
-    finding = f"The error on training rows is {ratio:.2g} times that of a constant prediction."
-    return [judge("fit", ratio, finding, remedy, warn=ratio > limit(size))]
-
-
-def _error_ratio(problem: Problem, draws: Draws, batches: Sequence[Batch]) -> float | None:
+def error_ratio(problem: Problem, draws: Draws, batches: Sequence[Batch]) -> float | None:
     """Squared error, over a constant's; for classes, the better of that ratio and the NLL's.
 
     By the NLL alone, a good but overconfident model would look untrained.
@@ -194,7 +128,7 @@ def _error_ratio(problem: Problem, draws: Draws, batches: Sequence[Batch]) -> fl
     for batch in batches:
         outputs = problem.network.checked_outputs(draws.weights, draws.buffers, batch.inputs)
         predictive = Predictive(outputs, problem.likelihood, draws.log_noise)
-        targets = predictive.align(batch.targets)
+        targets = predictive._aligned(batch.targets)
         if not predictive.is_classes:
             errors += (predictive.mean - targets.double()).square().sum().item()
             seen.append(targets.double().reshape(len(targets), -1))
@@ -215,7 +149,7 @@ def _error_ratio(problem: Problem, draws: Draws, batches: Sequence[Batch]) -> fl
     return min((errors / constant).min().item(), 1e30) if constant.min() > 0 else None
 
 
-def _has_classes(problem: Problem) -> bool:
+def has_classes(problem: Problem) -> bool:
     start, first = problem.starts[:1], trials.few_rows(problem.sample[0].inputs)
     outputs = problem.network.outputs(start.weights, start.buffers, first)
     return classes.is_classes(problem.likelihood.distribution_given(outputs, start.log_noise))

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from dubito.curvature.slopes import Layer, Point
-from dubito.inference.gradients import Gradients
 from dubito.inference.problem import Problem
+from dubito.inference.stochastic.gradients import Gradients
 from dubito.network import trials
 from dubito.samplers.families import Diagonal
 

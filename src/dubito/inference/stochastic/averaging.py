@@ -7,18 +7,19 @@ from types import SimpleNamespace
 from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from dubito.base.batches import Batch, Inputs
 from dubito.base.randomness import seeded
 from dubito.base.run import Run
 from dubito.errors import FitError
-from dubito.inference import fit_checks
+from dubito.inference import quality
+from dubito.inference.batch_norm import with_own_statistics
 from dubito.inference.beliefs import Belief, Empirical, Outputs
 from dubito.inference.draws import Draws
 from dubito.inference.epochs import Endless
 from dubito.inference.problem import Problem
-from dubito.inference.target import Target, shared_statistics
+from dubito.inference.target import Target
 from dubito.inference.training import log_likelihood
 from dubito.network import Network
 from dubito.samplers.iterates import LowRank, Moments
@@ -64,22 +65,24 @@ def trajectory(
     epochs: int | None,
     learning_rate: float | None,
     start: int | None = None,
-    initial_rate: float | None = None,
+    initial_learning_rate: float | None = None,
 ) -> tuple[Moments, float]:
     """A snapshot after each epoch from `start` on, and the rate. The settings are `SWA`'s."""
     steps = problem.batches if epochs else min(200, max(10, problem.batches))
     epochs = epochs or EPOCHS
     start = min(epochs // 3, epochs - 2) if start is None else start
+    parts = min(steps, max(math.ceil(20 / epochs), steps // 100))  # A checkpoint can follow each.
 
     def collect(rate: float) -> Moments | None:
         descent, moments = Descent(problem), Moments.empty(problem.starts.weights[0], rank)
         with run.stage("Averaging", epochs * steps) as show:
-            for epoch in show.loop(epochs, SimpleNamespace(carried=[descent, moments])):
-                current = schedule(epoch, start, initial_rate or rate, rate)
-                weights = descent.advance(steps, current, show).weights[0]
+            for index in show.loop(epochs * parts, SimpleNamespace(carried=[descent, moments])):
+                epoch, part = divmod(index, parts)
+                current = schedule(epoch, start, initial_learning_rate or rate, rate)
+                weights = descent.advance((steps + part) // parts, current, show).weights[0]
                 if not weights.square().sum().isfinite():
                     return None
-                if epoch >= start:
+                if epoch >= start and part + 1 == parts:
                     moments.add(weights)
         return moments
 
@@ -99,7 +102,7 @@ def largest_safe_rate(problem: Problem, run: Run) -> float:
 
 def _largest_safe_rate(problem: Problem, show: Callable[[int], None]) -> float:
     """The posterior widens with the rate, so take the largest that keeps the model's quality."""
-    rows = fit_checks.some_rows(problem.sample, 512)
+    rows = quality.some_rows(problem.sample, 512)
     per_row = sum(int(problem.likelihood.observed(b.targets).sum()) for b in rows) / sum(
         b.rows for b in rows
     )
@@ -115,7 +118,7 @@ def _largest_safe_rate(problem: Problem, show: Callable[[int], None]) -> float:
     def is_safe(loss: float) -> bool:
         return loss <= best + _TOLERATED_LOSS * max(constant - best, 0.1)
 
-    best, constant, chosen = nll(problem.starts), fit_checks.constant_nll(problem), None
+    best, constant, chosen = nll(problem.starts), quality.constant_nll(problem), None
     for rate in _RATES:
         if not is_safe(loss := loss_at(rate)):
             break
@@ -134,55 +137,10 @@ def schedule(epoch: int, start: int, initial: float, final: float) -> float:
     return initial + share * (final - initial)
 
 
-def batch_norms(problem: Problem) -> list[str]:
-    """The layers whose running statistics belong to a point in weight space."""
-    return [
-        path
-        for path, part in problem.network.module.named_modules()
-        if f"{path}.running_mean".lstrip(".") in problem.starts.buffers
-        and part not in problem.network.frozen_statistics
-    ]
-
-
 def at(problem: Problem, point: Draws, run: Run) -> Draws:
     """One point, with the BatchNorm statistics and the noise level that suit its weights."""
     problem = replace(problem, starts=point)
     return problem.with_fitted_noise(with_own_statistics(problem, point, run))
-
-
-@torch.no_grad()
-def with_own_statistics(problem: Problem, draws: Draws, run: Run) -> Draws:
-    """Give each the buffers of its start, and BatchNorm statistics from a pass over the data."""
-    each = len(draws) // len(problem.starts)
-    buffers = {name: own.repeat_interleave(each, 0) for name, own in problem.starts.buffers.items()}
-    draws = Draws(draws.weights, draws.log_noise, buffers)
-    network = problem.network
-    norms: list[Any] = [network.module.get_submodule(path) for path in batch_norms(problem)]
-    if norms:
-        with run.stage("BatchNorm statistics", len(draws)) as show:
-            for index in range(len(draws)):
-                with network.holding(draws.weights[index], draws.buffers_of(index)):
-                    _recount(network, norms, problem)
-                show(1)
-    return draws
-
-
-def _recount(network: Network, norms: list[nn.BatchNorm1d], problem: Problem) -> None:
-    momenta, seen, team = [norm.momentum for norm in norms], 0, problem.data.team
-    try:
-        with team.apart(network.placement.device):
-            for batch in problem.data.batches(shuffle=True):
-                if batch.rows > 1 or not batch.divisible:
-                    seen += batch.rows
-                    for norm in norms:
-                        # A mean weighted by rows, in which the first batch replaces the old values.
-                        norm.training, norm.momentum = True, batch.rows / seen
-                    network.run(batch.inputs)
-        if team.is_shared:
-            shared_statistics(team, [own for norm in norms for own in norm.buffers()], seen)
-    finally:
-        for norm, momentum in zip(norms, momenta, strict=True):
-            norm.training, norm.momentum = False, momentum
 
 
 def evidence_estimates(

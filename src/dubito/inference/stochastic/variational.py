@@ -11,13 +11,13 @@ from dubito.base.run import Run, Stage
 from dubito.checks import Check, judge
 from dubito.curvature.slopes import Layer
 from dubito.errors import FitError
-from dubito.inference import learned_prior, local_noise
-from dubito.inference.averaging import with_own_statistics
+from dubito.inference.batch_norm import with_own_statistics
 from dubito.inference.draws import Draws
-from dubito.inference.gradients import Gradients, linear_frame
 from dubito.inference.problem import Problem
+from dubito.inference.stochastic import learned_prior, local_noise
+from dubito.inference.stochastic.gradients import Gradients, linear_frame
+from dubito.inference.stochastic.tensors import Tensors
 from dubito.inference.target import Target
-from dubito.inference.tensors import Tensors
 from dubito.inference.training import log_likelihood
 from dubito.priors import Prior
 from dubito.samplers.adam import Adam, cosine_decay
@@ -46,10 +46,12 @@ def starting_frame(target: Target) -> tuple[Frame, float]:
 
 @dataclass(frozen=True)
 class Ascent:
-    """Args:
-    rate: For the means; the other parameters have their own.
-    local: Use local reparameterisation where a layer allows. None also weighs the cost.
-    learns_prior: Fit the prior to the family as it goes (Graves 2011).
+    """Climbing the ELBO.
+
+    Args:
+        rate: For the means; the other parameters have their own.
+        local: Use local reparameterisation where a layer allows. None also weighs the cost.
+        learns_prior: Fit the prior to the family as it goes (Graves 2011).
     """
 
     family: Family

@@ -10,7 +10,7 @@ from torch import Tensor
 from dubito.base.randomness import seeded
 from dubito.base.run import Run, Stage
 from dubito.errors import FitError, InputError
-from dubito.inference.averaging import batch_norms, with_own_statistics
+from dubito.inference.batch_norm import batch_norms, with_own_statistics
 from dubito.inference.epochs import Endless
 from dubito.inference.problem import Problem
 from dubito.inference.target import Target

@@ -13,7 +13,7 @@ from dubito.base.batches import Inputs
 from dubito.base.randomness import seeded
 from dubito.base.run import Run
 from dubito.base.spaces import Affine
-from dubito.inference.averaging import batch_norms
+from dubito.inference.batch_norm import batch_norms
 from dubito.inference.beliefs import Belief, Empirical, Outputs
 from dubito.inference.draws import Draws
 from dubito.inference.problem import Problem

@@ -17,10 +17,10 @@ from dubito.curvature.estimation import Estimator, Kind, Request, Structure
 from dubito.curvature.slopes import Point
 from dubito.curvature.whitening import FEW_OUTPUTS
 from dubito.errors import FitError, InputError
-from dubito.inference import fit_checks
-from dubito.inference.evidence import Evidence, Setting, Spectrum
+from dubito.inference import quality
 from dubito.inference.flat_prior import PriorChoice, prior_of_each
-from dubito.inference.gaussian import BlockGaussian, Memo
+from dubito.inference.laplace.evidence import Evidence, Setting, Spectrum
+from dubito.inference.laplace.gaussian import BlockGaussian, Memo
 from dubito.inference.posterior import NetworkPosterior
 from dubito.inference.problem import Problem
 from dubito.likelihoods import Gaussian
@@ -120,7 +120,11 @@ class Expansion:
 
     def nll(self, setting: Setting, batches: Sequence[Batch]) -> float:
         """At a temperature of 1, since tuning would only undo any other."""
-        return fit_checks.mean_nll(self.posterior(setting, memo=self._memo), batches)
+        posterior = self.posterior(setting, memo=self._memo)
+        if isinstance(belief := posterior.belief, BlockGaussian) and belief.mode != "exact":
+            # Each pair costs a pass. All settings meet the same ones, so few can rank them.
+            posterior = replace(posterior, belief=replace(belief, draws=min(32, belief.draws)))
+        return quality.mean_nll(posterior, batches)
 
     def posterior(
         self, setting: Setting, temperature: float = 1, memo: Memo | None = None

@@ -1,0 +1,1 @@
+"""The parts of the methods that train or sample on minibatches."""
