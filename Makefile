@@ -1,10 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 KERNEL := $(wildcard src/dubito/network/kernel/*.[ch])
-# The folder with uci/ and mnist/; docs/benchmarks.md says where its files come from.
+# The folder with the data; docs/benchmarks.md says where its files come from.
 DATA ?= data
 
-.PHONY: install demo test lint bench clean
+.PHONY: install demo test lint docs installs bench experiments clean
 
 install: .venv/installed
 
@@ -35,6 +35,12 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: install
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs build/manual
+
+installs: install
+	.ci/installs
+
 .venv-jax/pinned: benchmarks/peers.txt
 	$(PYTHON) -m venv .venv-jax
 	.venv-jax/bin/pip install --quiet --requirement benchmarks/peers.txt
@@ -51,18 +57,12 @@ lint: install
 	.venv-boosting/bin/pip install --quiet --requirement benchmarks/boosting_peers.txt
 	touch $@
 
-bench: export PYTHONPATH := src
+# These rewrite the figures in the manual. ONLY="uci speed" picks some of the scripts.
 bench: install .venv-jax/pinned .venv-torch/pinned .venv-boosting/pinned
-	$(BIN)/python benchmarks/speed.py $(DATA) --peer-python .venv-jax/bin/python
-	$(BIN)/python benchmarks/command.py $(DATA)
-	$(BIN)/python benchmarks/uci.py $(DATA)
-	$(BIN)/python benchmarks/boosting.py $(DATA) --peer-python .venv-boosting/bin/python
-	$(BIN)/python benchmarks/size.py
-	$(BIN)/python benchmarks/decisions.py
-	$(BIN)/python benchmarks/zoo_quality.py
-	$(BIN)/python benchmarks/laplace_speed.py $(DATA) --peer-python .venv-torch/bin/python
-	$(BIN)/python benchmarks/nuts.py $(DATA) --jax-python .venv-jax/bin/python --torch-python .venv-torch/bin/python
-	.venv-torch/bin/python benchmarks/sghmc.py $(DATA)
+	$(BIN)/python benchmarks/refresh.py docs/benchmarks.md $(DATA) $(ONLY)
+
+experiments: install
+	$(BIN)/python benchmarks/refresh.py docs/experiments.md $(DATA) $(ONLY)
 
 clean:
 	rm -rf .venv .venv-* build src/*.egg-info src/dubito/network/kernel/*.so

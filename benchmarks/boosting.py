@@ -12,6 +12,8 @@ import tabular_data
 import dubito as db
 from dubito.sklearn import BayesianClassifier, BayesianRegressor
 
+PEERS = {"catboost": "CatBoost", "ngboost": "NGBoost"}
+
 
 def ours(options, name, index):
     train, test = tabular_data.load(options.data, name, index)
@@ -44,8 +46,8 @@ def main():
     parser.add_argument("--method", default="auto")
     options = parser.parse_args()
     warnings.simplefilter("ignore", db.TrustWarning)
-    peers = ["catboost", "ngboost"] if options.peer_python else []
-    print("| Set | Splits | Dubito |", *(f"{peer} |" for peer in peers))
+    peers = list(PEERS) if options.peer_python else []
+    print("| Set | Splits | Dubito |", *(f"{PEERS[peer]} |" for peer in peers))
     print("|---" * (3 + len(peers)) + "|")
     for name in options.sets:
         splits = range(tabular_data.SETS[name])

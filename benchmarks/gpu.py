@@ -6,10 +6,12 @@ of `db.fit` over their difference in time, so that setting up is left out.
 
 import argparse
 import os
+import sys
 import time
 import warnings
 
 import torch
+from refresh import NOT_HERE
 from torch import nn
 
 import dubito as db
@@ -36,7 +38,8 @@ def main():
     parser.add_argument("--chains", nargs="+", type=int, default=[1, 16, 256, 2048])
     options = parser.parse_args()
     if not torch.cuda.is_available():
-        raise SystemExit("There is no GPU.")
+        print("There is no GPU.", file=sys.stderr)
+        raise SystemExit(NOT_HERE)
     warnings.simplefilter("ignore", db.TrustWarning)
     torch.set_num_threads(cores := len(os.sched_getaffinity(0)))
     torch.manual_seed(0)

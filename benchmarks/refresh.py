@@ -14,18 +14,19 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 PART = re.compile(r"<!-- (\S*python \S+\.py[^\n]*) -->\n.*?<!-- end -->", re.DOTALL)
+#: The exit status of a script that this machine cannot run, which is no failure.
+NOT_HERE = 77
 
 
-def printed(line, data):
+def run(line, data):
     python, *arguments = (str(data) if word == "DATA" else word for word in shlex.split(line))
-    done = subprocess.run(
+    return subprocess.run(
         [sys.executable if python == "python" else python, *arguments],
         cwd=ROOT,
         env=os.environ | {"PYTHONPATH": str(ROOT / "src")},
         stdout=subprocess.PIPE,
         text=True,
     )
-    return None if done.returncode else done.stdout.strip()
 
 
 def main():
@@ -43,12 +44,12 @@ def main():
     failed = []
     for line in (line for line in lines if names[line] in (options.only or names.values())):
         print(line, flush=True)
-        if (text := printed(line, options.data.resolve())) is None:
-            failed.append(names[line])
+        if (done := run(line, options.data.resolve())).returncode:
+            failed += [names[line]] * (done.returncode != NOT_HERE)
             continue
         page = options.page.read_text("utf-8")
         old = next(part[0] for part in PART.finditer(page) if part[1] == line)
-        new = f"<!-- {line} -->\n\n{text}\n\n<!-- end -->"
+        new = f"<!-- {line} -->\n\n{done.stdout.strip()}\n\n<!-- end -->"
         options.page.write_text(page.replace(old, new), "utf-8")
     if failed:
         raise SystemExit(f"Left as they were: {', '.join(failed)}.")

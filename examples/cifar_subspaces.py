@@ -13,7 +13,7 @@ models = [pictures.vgg(options.full).to(options.device) for _ in range(2)]
 for model in models:
     common.sgd(model, batches, common.falling(0.05, 0.002, epochs))
 shared = {"likelihood": "categorical", "prior": db.priors.Normal(precision=5e-4 * len(train[1]))}
-sampler = db.EllipticalSlice(chains=1, draws=24, thin=1, warmup=5)
+sampler = db.EllipticalSlice(chains=1, draws=30, thin=1, warmup=5)
 inside = {"infer": sampler, "likelihood_temperature": len(train[1]) / 10}
 methods = {
     "SGD": db.MAP(epochs=0),
@@ -38,6 +38,6 @@ findings = [[f"`{check.name}`", check.verdict, check.advice] for check in study.
 common.table(["Assumption", "Verdict", "Finding"], findings)
 print(f"The best rate for sampling would be {study.best_learning_rate:.2g}, where 0.01 is used.")
 left, right = common.panels(1, 2)
-db.geometry.posterior_map(fits["Curve"], train, points=11).plot(left).set_title("The curve's plane")
+db.geometry.posterior_map(fits["Curve"], train, points=9).plot(left).set_title("The curve's plane")
 study.plot(right).set_title("Along the Hessian's eigenvectors")
 common.save(options.picture)

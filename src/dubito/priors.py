@@ -64,7 +64,7 @@ class ScaleMixture(Prior):
 
 @dataclass(frozen=True, kw_only=True)
 class Laplace(Prior):
-    """exp(-|w|/scale)/(2 scale): the prior of the lasso."""
+    """exp(-abs(w)/scale)/(2 scale): the prior of the lasso."""
 
     scale: float = 1.0
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property, reduce
 from typing import Any, ClassVar
 
 import torch
@@ -44,13 +45,19 @@ class Blend(Distribution):
 
     @property
     def mean(self) -> Tensor:
-        return (self.log_shares.exp() * self._moments()[0]).sum(-1)
+        return self._overall[0]
 
     @property
     def variance(self) -> Tensor:
-        (means, variances), shares = self._moments(), self.log_shares.exp()
-        offsets = means - (shares * means).sum(-1, keepdim=True)
-        return (shares * (variances + offsets.square())).sum(-1)
+        return self._overall[1]
+
+    @cached_property
+    def _overall(self) -> tuple[Tensor, Tensor]:
+        # Part by part, since a sum over a short last axis is slow.
+        means, variances, shares = (t.unbind(-1) for t in (*self._moments(), self.log_shares.exp()))
+        mean = reduce(torch.add, map(torch.mul, shares, means))
+        spreads = (own + (one - mean).square() for one, own in zip(means, variances, strict=True))
+        return mean, reduce(torch.add, map(torch.mul, shares, spreads))
 
     def log_prob(self, value: Tensor) -> Tensor:
         each = self.log_shares - self._standard(value).square() / 2 - self.scale.log()
@@ -58,14 +65,12 @@ class Blend(Distribution):
         return total + self.bend.log_slope(value) if self.bend else total
 
     def cdf(self, value: Tensor) -> Tensor:
-        return (self.log_shares.exp() * torch.erfc(-self._standard(value) / math.sqrt(2))).sum(
-            -1
-        ) / 2
+        each = torch.erfc(-self._standard(value) / math.sqrt(2)) / 2
+        return (self.log_shares.exp() * each).sum(-1)
 
     def sample(self, sample_shape: Any = ()) -> Tensor:
-        part = torch.distributions.Categorical(logits=self.log_shares).sample(sample_shape)[
-            ..., None
-        ]
+        parts = torch.distributions.Categorical(logits=self.log_shares)
+        part = parts.sample(sample_shape)[..., None]
         loc, scale = (
             t.expand(*part.shape[:-1], -1).gather(-1, part) for t in (self.loc, self.scale)
         )

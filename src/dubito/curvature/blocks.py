@@ -45,6 +45,10 @@ def diagonalised(matrix: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | N
     """
     if matrix.ndim == 1:
         return matrix.to(dtype), None
-    values, vectors = torch.linalg.eigh(matrix.double())
+    # An input or a unit that is always 0 is an eigenvector already, and the cost is cubic.
+    live = matrix.diagonal().nonzero()[:, 0]
+    values = matrix.new_zeros(len(matrix), dtype=torch.float64)
+    vectors = torch.eye(len(matrix), dtype=torch.float64, device=matrix.device)
+    values[live], vectors[live[:, None], live] = torch.linalg.eigh(matrix[live][:, live].double())
     # Contiguous as in a file, since the order in memory changes how products round.
     return values.to(dtype), vectors.to(dtype).contiguous()

@@ -19,6 +19,7 @@ from dubito.predictive import classes, numbers
 
 #: Rows are summarised in pieces of this many elements, which stay in the processor's cache.
 _PIECE = 2**17
+_KEPT = 2**21
 
 
 class WrongKindError(InputError, AttributeError):
@@ -80,6 +81,7 @@ class Predictive:
             self._log_noise = self._log_noise.repeat_interleave(
                 len(outputs) // len(self._log_noise), 0
             )
+        self._laws: dict[int, Distribution] = {}
         # A law with the shape and type of the real one, at the cost of a single draw.
         self._outline = self._law(self._components[:1], slice(1))
 
@@ -208,13 +210,23 @@ class Predictive:
     def _map_rows(self, summary: Callable[..., Tensor], *by_row: Tensor) -> Tensor:
         """Join `summary(law, *by_row)` over pieces of the rows, to bound the memory."""
         try:
-            pieces = [summary(self._law(part), *rest) for part, *rest in self._pieces(*by_row)]
+            pieces = [
+                summary(self._law_of_piece(index, part), *rest)
+                for index, (part, *rest) in enumerate(self._pieces(*by_row))
+            ]
         except NotImplementedError:
             raise _lacking(self._outline) from None
         result = torch.cat(pieces)
         if result.isnan().any():
             raise _lacking(self._outline)
         return result.to(self._dtype) if result.is_floating_point() else result
+
+    def _law_of_piece(self, index: int, outputs: Tensor) -> Distribution:
+        """Kept where there is room, since making a law costs as much as a summary of it."""
+        law = self._laws.get(index) or self._law(outputs)
+        if self._components.numel() <= _KEPT:
+            self._laws[index] = law
+        return law
 
     def _covered(self, targets: Tensor, level: float) -> Tensor:
         """Whether each aligned target lies in `interval`."""

@@ -107,7 +107,7 @@ def _quantile_of_normals(loc: Tensor, scale: Tensor, shares: Tensor, level: floa
     aim = torch.special.ndtri(torch.tensor(level, dtype=torch.float64)).item()
     # The mixture's quantile lies among those of its parts.
     own = loc.add(scale, alpha=aim)
-    value, (low, high) = (own * shares).sum(1), own.aminmax(dim=1)
+    value, low, high = torch.linalg.vecdot(own, shares), own.amin(1), own.amax(1)
     sharpness = 1 / (math.sqrt(2) * scale)
     heights, result = shares * sharpness / math.sqrt(math.pi), value.clone()
     active, last_step = torch.arange(len(loc), device=loc.device), 4 * (high - low)
