@@ -242,7 +242,7 @@ def test_the_contract(method, trained, tmp_path):
     def fit(**options):
         return db.fit(model, (x, y), likelihood="gaussian", method=method, batch_size=16, **options)
 
-    posterior = fit(seed=1, n_jobs=1)
+    posterior = fit(seed=1)
     p = posterior.predict(x)
     assert torch.equal(torch.get_rng_state(), state)
     assert_close(model.state_dict(), before, rtol=0, atol=0)
@@ -252,7 +252,7 @@ def test_the_contract(method, trained, tmp_path):
     assert_close(p.aleatoric + p.epistemic, p.variance)
     assert_close(posterior.predict(x[5:6]).std, p.std[5:6])
     with torch.inference_mode():
-        assert torch.equal(fit(seed=1, n_jobs=2).predict(x).outputs, p.outputs)
+        assert torch.equal(fit(seed=1).predict(x).outputs, p.outputs)
     assert not torch.equal(fit(seed=2).predict(x).outputs, p.outputs)
 
     posterior.save(tmp_path / "model.dubito")

@@ -8,7 +8,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import dubito as db
-from dubito.methods.dropout import negative_kl
+from dubito.inference.problem import Problem
+from dubito.inference.stochastic.dropping import Objective, negative_kl
+from dubito.network import dropout
 
 
 def fit(model, x, **settings):
@@ -201,3 +203,17 @@ def test_training_that_ruins_the_model_draws_a_warning():
     zoo.train_map(case)
     with pytest.warns(db.TrustWarning, match="kept only"):
         db.fit(case.model, case.train, likelihood="gaussian", method=method)
+
+
+def test_the_weight_decay_of_plain_dropout_is_the_gradient_of_its_kl_term():
+    # Inputs of 0 leave the masks nothing to change.
+    data, prior = (torch.zeros(8, 3), torch.randn(8)), db.priors.Normal(precision=3, mean=0.5)
+    problem = Problem.pose(nn.Linear(3, 1), data, "gaussian", prior=prior)
+    batch, position = problem.data.first(), torch.randn(1, 6)
+    position[0, -1] = torch.tensor(0.2).logit()
+    sites = dropout.find(problem.network, {}, batch.inputs, 0.2)
+    closed, traced = (
+        Objective(problem, sites, kind, 0.2).gradient(position, {}, batch)
+        for kind in ("bernoulli", "gaussian")
+    )
+    torch.testing.assert_close(closed, traced)

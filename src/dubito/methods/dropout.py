@@ -1,34 +1,24 @@
 """Monte Carlo dropout (Gal & Ghahramani 2016), with concrete dropout (Gal et al. 2017)."""
 
-import math
-from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from types import SimpleNamespace
 
 import torch
-from torch import Tensor
 
-from dubito.base.batches import Batch
 from dubito.base.randomness import seeded
 from dubito.base.run import Run
 from dubito.base.settings import real_number, whole_number
-from dubito.errors import FitError, InputError
+from dubito.errors import InputError
 from dubito.inference import quality
 from dubito.inference.checking import fit_checks
-from dubito.inference.draws import Draws
-from dubito.inference.epochs import Endless
-from dubito.inference.flat_prior import DEFAULT_PRIOR, FlatPrior, prior_of_each
+from dubito.inference.flat_prior import DEFAULT_PRIOR
 from dubito.inference.posterior import NetworkPosterior
 from dubito.inference.problem import Problem
+from dubito.inference.stochastic.dropping import Objective, train
 from dubito.inference.stochastic.masks import Masks
-from dubito.inference.stochastic.tensors import Tensors
-from dubito.inference.target import shared_statistics
 from dubito.inference.training import default_steps
 from dubito.methods.method import Method, as_method
 from dubito.network import dropout, engines, trials
-from dubito.network.dropout import Kind, Site
-from dubito.priors import Normal
-from dubito.samplers.adam import Adam, cosine_decay
+from dubito.network.dropout import Kind
 
 
 @dataclass(frozen=True)
@@ -105,7 +95,8 @@ class MCDropout(Method):
         )
         if steps:
             with seeded(run.child("batches").seed, network.placement.device):
-                start, sites = self._trained(problem, sites, steps, run)
+                objective = Objective(problem, sites, self.kind, self.add)
+                start, sites = train(objective, steps, self.learning_rate, run)
             problem = replace(problem, starts=start)
         if self.method is not None:
             with dropout.added(network.module, self.add):
@@ -147,98 +138,3 @@ class MCDropout(Method):
             f"the model has no dropout that can be made {self.kind}. Add it and train with "
             "db.MCDropout(add=0.05), or use db.Laplace()."
         )
-
-    @torch.enable_grad()
-    def _trained(
-        self, problem: Problem, sites: Sequence[Site], steps: int, run: Run
-    ) -> tuple[Draws, list[Site]]:
-        start = problem.starts
-        objective = _Objective(problem, sites, self.kind, self.add)
-        logits = start.weights.new_tensor([[site.rate for site in sites]]).logit()
-        parts = [start.weights, start.log_noise, logits]
-        adam, sizes = Adam(torch.cat(parts, dim=1)), [part.shape[1] for part in parts]
-        buffers = {name: values.clone() for name, values in start.buffers_of(0).items()}
-        tensors = Tensors(problem.tensor_sizes() | {"rates": len(sites)})
-        peak = 0.03 * tensors.spread(tensors.typical(adam.position)).clamp_max(1 / 3)
-        peak[:, sizes[0] :] = 0.01
-        peak = peak if self.learning_rate is None else torch.full_like(peak, self.learning_rate)
-        with run.stage("Training", steps) as show:
-            decays, batches = cosine_decay(steps).tolist(), Endless(problem)
-            for step in show.loop(steps, SimpleNamespace(carried=[adam, buffers, batches])):
-                rate, batch = decays[step], next(batches)
-                position = adam.position.detach().requires_grad_()
-                adam.step(objective.gradient(position, sizes, buffers, batch), rate * peak)
-                if not adam.position.sum().isfinite():
-                    raise FitError(f"training diverged at step {adam.steps}. Lower learning_rate.")
-                show(1)
-        weights, log_noise, logits = adam.position.split(sizes, dim=1)
-        if self.kind == "concrete":
-            sites = [
-                replace(s, rate=r) for s, r in zip(sites, _rates(logits).tolist(), strict=True)
-            ]
-        return Draws(weights, log_noise, {name: b[None] for name, b in buffers.items()}), list(
-            sites
-        )
-
-
-def negative_kl(rate: Tensor, weighted_square: Tensor | float, inputs: int) -> Tensor:
-    """What dropout adds to the log prior: inputs H(rate) - λ‖W‖² (1/(1 - rate) - 1)/2."""
-    entropy = torch.special.entr(rate) + torch.special.entr(1 - rate)
-    return inputs * entropy - weighted_square * rate / (1 - rate) / 2
-
-
-def _rates(logits: Tensor) -> Tensor:
-    return logits[0].clamp(-12, 4).sigmoid()
-
-
-class _Objective:
-    """The log-likelihood under random masks, less the approximate KL to the prior."""
-
-    def __init__(
-        self, problem: Problem, sites: Sequence[Site], kind: Kind, add: float | None
-    ) -> None:
-        self._problem, self._sites, self._kind, self._add = problem, sites, kind, add
-        layout, prior = problem.network.layout, problem.prior or DEFAULT_PRIOR
-        self._prior = FlatPrior.over(layout, prior) + problem.noise_prior()
-        each = prior_of_each(layout, prior)
-        self._precisions = {n: p.precision for n, p in each.items() if isinstance(p, Normal)}
-        if len(self._precisions) < len(each):
-            raise InputError("training with dropout needs normal priors.")
-
-    def gradient(
-        self, position: Tensor, sizes: list[int], buffers: dict[str, Tensor], batch: Batch
-    ) -> Tensor:
-        problem, network = self._problem, self._problem.network
-        weights, log_noise, logits = position.split(sizes, dim=1)
-        rates = _rates(logits if self._kind == "concrete" else logits.detach())
-
-        def masker(site: int, values: Tensor, rate: float, shape: tuple[int, ...]) -> Tensor | None:
-            if site >= len(rates):
-                return None
-            uniform = torch.rand(shape, device=values.device)
-            return values * dropout.mask(self._kind, uniform, rates[site]).to(values.dtype)
-
-        total = self._prior.log_prob(position[:, : sizes[0] + sizes[1]]).sum()
-        for site, rate in zip(self._sites, rates, strict=True):
-            square: Tensor | float = 0.0
-            if site.weight is not None:
-                own = weights[0, network.layout.slices[site.weight]]
-                square = self._precisions[site.weight] * own.square().sum()
-            inputs = (
-                network.layout.shapes[site.weight][1] if site.weight else math.prod(site.shape[-1:])
-            )
-            total = total + negative_kl(rate, square, inputs)
-        team = problem.data.team
-        with (
-            team.apart(position.device),
-            network.holding(weights[0], buffers, training=True),
-            dropout.added(network.module, self._add),
-        ):
-            with dropout.Intercepting(masker):
-                outputs = network.run(batch.inputs)[None]
-            fit = problem.likelihood.log_prob(outputs, batch.targets, log_noise).sum()
-            own = total / team.size + fit * problem.own_rows / batch.rows
-            gradient = torch.autograd.grad(own, position)[0]
-        if team.is_shared:
-            shared_statistics(team, buffers.values(), batch.rows)
-        return team.summed(gradient)
