@@ -21,7 +21,7 @@ install: .venv/installed
 demo: install
 	mkdir -p build/demo
 	$(BIN)/python examples/penguins.py build/demo
-	$(BIN)/dubito fit build/demo/penguins.csv --target body_mass_g
+	$(BIN)/dubito fit build/demo/penguins.csv --target body_mass_g --report build/demo/report.html
 	$(BIN)/dubito predict build/demo/penguins.dubito build/demo/new.csv --out build/demo/predictions.csv
 	head -n 4 build/demo/predictions.csv
 	$(BIN)/dubito evaluate build/demo/penguins.dubito build/demo/new.csv

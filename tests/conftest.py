@@ -17,3 +17,9 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def short_training(monkeypatch):
+    """For tests that do not depend on how well a model is trained."""
+    monkeypatch.setattr("dubito.inference.training._STEPS", 60)

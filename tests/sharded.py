@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import dubito as db
+from dubito.inference import training
 
 
 def own(data):
@@ -107,6 +108,7 @@ if __name__ == "__main__":
     data, test = wave(101), wave(51)
     gradients_curvature_and_scores_match_to_rounding(data, test)
     chains_match_the_closed_form(data)
+    training._STEPS = 60  # Of any further training that a method starts with.
     minibatch_methods_stay_in_step(data, test)
     a_fault_in_one_process_stops_both(data)
     print("agreed", flush=True)

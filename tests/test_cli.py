@@ -23,6 +23,8 @@ import dubito as db
 from dubito.cli import main
 from dubito.cli.options import MethodName
 from dubito.errors import FitError
+from dubito.network.kernel import library
+from dubito.tables import recipe
 from dubito.tables.reading import read_table
 
 COMMAND = [sys.executable, "-m", "dubito"]
@@ -152,7 +154,7 @@ def test_predict_streams_from_standard_input(fitted, folder, run, monkeypatch):
     "method", [m for m in typing.get_args(MethodName) if m not in ("auto", "logistic")]
 )
 def test_numbers_with_each_method(method, folder, run, monkeypatch):
-    monkeypatch.setattr("dubito.tables.recipe.default_steps", lambda batches: 400)
+    monkeypatch.setattr("dubito.inference.training._STEPS", 400)
     monkeypatch.setattr("dubito.methods.vi._MAX_TRIES", 2)
     table, law = houses(100, 2)
     table.write_csv(folder / "few.csv")
@@ -217,7 +219,9 @@ def test_one_wild_target_is_named_and_strands_no_chain(folder, run):
     assert p.likelihood.log_prob(p.outputs, torch.tensor(y)).mean(1).min() > -100
 
 
-def test_a_seed_gives_one_model(run):
+def test_a_seed_gives_one_model(run, monkeypatch):
+    monkeypatch.setitem(recipe._EFFORTS, "quick", (0.03, 0.1))
+
     def outputs(seed):
         run(f"fit houses.csv --target price --effort quick --seed {seed} --out seeded.dubito")
         return db.load("seeded.dubito").predict("new.csv").outputs
@@ -227,9 +231,6 @@ def test_a_seed_gives_one_model(run):
 
 
 def test_without_the_kernel_it_runs_on_torch_and_says_so(run, monkeypatch):
-    from dubito.network.kernel import library
-    from dubito.tables import recipe
-
     monkeypatch.setattr(library, "_library", lambda: None)
     monkeypatch.setitem(recipe._EFFORTS, "quick", (0.01, 0.1))
     status, out, err = run("fit houses.csv --target price --effort quick --out torch.dubito")

@@ -235,7 +235,7 @@ def trained():
 
 @pytest.mark.filterwarnings("ignore::dubito.errors.TrustWarning")
 @pytest.mark.parametrize("method", EVERY, ids=lambda method: type(method).__name__)
-def test_the_contract(method, trained, tmp_path):
+def test_the_contract(method, trained, tmp_path, short_training):
     model, (x, y) = trained
     before, state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
 

@@ -164,7 +164,7 @@ def test_a_comparison_ranks_calls_ties_and_outlives_a_failure(tmp_path):
         db.fit(model, data, likelihood="gaussian", method=db.SWAG()), test
     )
     best, worst = (e.posterior.predict(test[0]).log_prob(test[1]) for e in found.entries[::3])
-    assert found.entries[-1].error == pytest.approx(
+    assert found.entries[-1].standard_error == pytest.approx(
         (best - worst).std().item() / 300**0.5, rel=1e-4
     )
     assert_readable(found.plot())

@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import functools
 import re
+import runpy
 import shlex
 from pathlib import Path
 
@@ -26,6 +28,12 @@ PAGES = [
     for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     if BLOCK.search(p.read_text("utf-8"))
 ]
+#: Shorter defaults.
+BRIEF = {
+    db.SGMCMC: {"chains": 1, "draws": 8, "thin": 4},
+    db.NUTS: {"draws": 8, "warmup": 10, "max_depth": 3},
+    db.EllipticalSlice: {"draws": 8, "warmup": 2, "thin": 1},
+}
 
 
 def trained(width, data):
@@ -54,16 +62,23 @@ def given():
         **{"model": model, "other": trained(3, train), "small": trained(1, train), "large": model},
         **{"train": train, "train_loader": [train], "held_out": labelled(60), "test": labelled(60)},
         **{"inputs": train[0][:40], "labels": train[1][:40], "many_batches": [train] * 800},
-        **{"x": x, "y": y, "new": new, "truth": truth, "frame": frame, "prices": y.numpy()},
+        **{
+            "x": x,
+            "y": y,
+            "new": new,
+            "truth": truth,
+        },
+        **{"frame": frame, "prices": y.numpy(), "new_frame": frame.head()},
         **{"epochs": 3, "train_one_epoch": train_one_epoch},
     }
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
+def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch, short_training):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(recipe._EFFORTS, "normal", (0.03, 0.1))
-    monkeypatch.setattr("dubito.inference.training.default_steps", lambda batches: 60)
+    for method, brief in BRIEF.items():
+        monkeypatch.setattr(method, "__init__", functools.partialmethod(method.__init__, **brief))
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     start, alone = torch.distributed.init_process_group, {"rank": 0, "world_size": 1}
     monkeypatch.setattr(
@@ -71,10 +86,18 @@ def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
         lambda backend: start(backend, store=torch.distributed.HashStore(), **alone),
     )
     names, text = given(), page.read_text("utf-8")
+    if page.stem == "README":  # Its files are the demo's.
+        monkeypatch.setattr("sys.argv", ["penguins.py", "."])
+        runpy.run_path(str(ROOT / "examples" / "penguins.py"), run_name="__main__")
     with contextlib.ExitStack() as stack:
         stack.callback(pyplot.close, "all")
         if "Client(address)" in text:
-            inside = {"processes": False, "host": "127.0.0.1", "dashboard_address": None}
+            inside = {
+                "processes": False,
+                "protocol": "tcp",
+                "host": "127.0.0.1",
+                "dashboard_address": None,
+            }
             cluster = stack.enter_context(LocalCluster(n_workers=1, threads_per_worker=1, **inside))
             names["address"] = cluster.scheduler_address
         for language, code in BLOCK.findall(text):

@@ -61,7 +61,7 @@ def test_the_spectrum_of_the_line():
     )
     assert (5 * fisher.largest, 5 * fisher.smallest) == pytest.approx((68.284271, 11.715729))
     assert (energy.trace, fisher.trace) == pytest.approx((86, 16))
-    assert fisher.of == "Fisher matrix of the summed NLL, per row"
+    assert fisher.plot().get_title() == "Gauss-Newton matrix of the summed NLL, per row"
 
 
 @pytest.mark.parametrize("matrix", ["hessian", "ggn"])
@@ -266,7 +266,7 @@ def test_the_map_of_a_linear_subspace_is_its_gaussian():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda m: db.geometry.spectrum(m, DATA, **LINE, curvature="ggn"), "hessian"),
+        (lambda m: db.geometry.spectrum(m, DATA, **LINE, curvature="fisher"), "hessian"),
         (lambda m: db.geometry.spectrum([m, m], DATA, **LINE), "one model"),
         (lambda m: db.geometry.surface(m, DATA, **LINE, directions=(0, 2)), "2 eigenvectors"),
         (lambda m: db.geometry.surface(m, DATA, **LINE, directions=(0,)), "two directions"),

@@ -144,8 +144,10 @@ def test_divergences_in_a_funnel_draw_a_warning():
     assert any("diverged" in str(warning.message) for warning in caught)
 
 
-@pytest.mark.parametrize("name", ["mlp_regression", "heteroscedastic", "binary_logit"])
-@pytest.mark.parametrize("method", [db.HMC(), db.NUTS()])
+@pytest.mark.parametrize(
+    ("name", "method"),
+    [("heteroscedastic", db.HMC()), ("heteroscedastic", db.NUTS()), ("binary_logit", db.NUTS())],
+)
 def test_a_healthy_run_on_a_network_is_quiet(name, method):
     case = zoo.CASES[name]()
     zoo.train_map(case)

@@ -107,9 +107,14 @@ def test_temperatures_are_reported_for_each_tensor():
 @pytest.mark.parametrize(("momentum", "kind"), [(0.9, "kinetic"), (0, "configurational")])
 def test_a_sampler_that_runs_hot_says_so(momentum, kind):
     x, y = wave(2000)
-    method = db.SGMCMC(learning_rate=0.03 * (1 - momentum), momentum=momentum, draws=20, thin=20)
+    model = nn.Linear(3, 1)
+    best = torch.linalg.lstsq(nn.functional.pad(x, (0, 1), value=1), y[:, None]).solution
+    nn.utils.vector_to_parameters(best.flatten(), model.parameters())
+    method = db.SGMCMC(
+        learning_rate=0.03 * (1 - momentum), momentum=momentum, draws=20, thin=20, redraw=False
+    )
     with pytest.warns(db.TrustWarning, match="runs hot"):
-        posterior = db.fit(nn.Linear(3, 1), (x, y), method=method, batch_size=4, **LINE)
+        posterior = db.fit(model, (x, y), method=method, batch_size=4, **LINE)
     assert verdicts(posterior)[f"{kind}_temperature"] != "ok"
 
 

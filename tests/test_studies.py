@@ -111,7 +111,7 @@ def test_the_polyak_average_has_the_sandwich_variance():
     # 4 standard errors at 200 blocks.
     assert 10_000 * found.covariance.item() == pytest.approx(4 / 3, rel=0.4)
     assert found.sd["weight"].item() ** 2 == pytest.approx(found.covariance.item())
-    assert abs(found.state_dict["weight"].item()) < 4 * found.sd["weight"].item()
+    assert abs(found.state_dict()["weight"].item()) < 4 * found.sd["weight"].item()
     assert_readable(found.plot())
 
 

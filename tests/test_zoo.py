@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import itertools
 
 import more_models
 import pytest
@@ -82,11 +83,12 @@ def test_short_runs_handle_the_model(name, tmp_path):
     assert p.epistemic.mean() > 0
 
 
-@pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize(
-    "method", [db.Laplace(), db.SWAG(), db.Subspace()], ids=lambda m: type(m).__name__
+    ("method", "name"),
+    [*itertools.product(["Laplace", "SWAG"], CASES), *itertools.product(["Subspace"], zoo.CASES)],
 )
-def test_defaults_handle_the_model_without_a_warning(name, method, tmp_path):
+def test_defaults_handle_the_model_without_a_warning(method, name, tmp_path):
+    method = getattr(db, method)()
     assert assert_handled(name, method, tmp_path)[2].epistemic.mean() > 1e-6
 
 

@@ -36,6 +36,15 @@ def judge(
     return Check(name, value, verdict, finding if verdict == "ok" else f"{finding} {remedy}")
 
 
+def roughly(value: float) -> str:
+    """Two digits, with no exponent below a million.
+
+    >>> roughly(0.3612), roughly(1234.5)
+    ('0.36', '1,200')
+    """
+    return f"{float(f'{value:.2g}'):,g}"
+
+
 def worst_of_each(checks: Iterable[Check]) -> tuple[Check, ...]:
     """One check per name: the first of those with the gravest verdict."""
     worst: dict[str, Check] = {}

@@ -22,6 +22,8 @@ from dubito.network.engines import Engine
 from dubito.samplers.adam import Adam, cosine_decay
 
 _RATES = (1e-1, 1e-2, 1e-3, 1e-4)
+#: The least number of steps that a run takes by default.
+_STEPS = 2000
 #: How often a run stops to look at the validation data.
 _LOOKS = 40
 #: Rows times weights up to which a full-batch step in the kernel beats a minibatch in torch.
@@ -64,7 +66,7 @@ def train(
 
 def default_steps(batches: int) -> int:
     """Whole epochs: 2,000 steps or 10 epochs, whichever is more."""
-    return batches * max(10, math.ceil(2000 / batches))
+    return batches * max(10, math.ceil(_STEPS / batches))
 
 
 def log_likelihood(problem: Problem, draws: Draws, batches: Iterable[Batch]) -> Tensor:

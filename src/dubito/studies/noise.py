@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from dubito.base.memory import require_memory
 from dubito.base.run import Run
 from dubito.base.settings import real_number, whole_number
-from dubito.checks import Check, judge
+from dubito.checks import Check, judge, roughly
 from dubito.inference import landscape
 from dubito.inference.flat_prior import PriorChoice
 from dubito.inference.problem import Problem
@@ -261,7 +261,7 @@ def _constant(problem: Problem, study: SGDNoise, noise: Tensor, run: Run) -> Che
         return Check("constant_noise", math.inf, "fail", "SGD diverged at this learning rate.")
     ratio = max(traces) / max(min(traces), 1e-300) if max(traces) else 1
     finding = (
-        f"Over {50 * _CHECKPOINTS} steps, the noise's trace varied by a factor of {ratio:.2g}."
+        f"Over {50 * _CHECKPOINTS} steps, the noise's trace varied by a factor of {roughly(ratio)}."
     )
     doubts = ["So it is not constant, and nor is the best rate."] if ratio > 2 else []
     if size >= problem.rows:

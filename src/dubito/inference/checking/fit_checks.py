@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from dubito.checks import Check, judge
+from dubito.checks import Check, judge, roughly
 from dubito.inference.draws import Draws
 from dubito.inference.posterior import NetworkPosterior
 from dubito.inference.problem import Problem
@@ -77,5 +77,5 @@ def _against_a_constant(
         return []
     sizes = [b.targets.double().square().mean().sqrt().item() for b in problem.sample]
     size = 0 if has_classes(problem) else max(sizes)
-    finding = f"The error on training rows is {ratio:.2g} times that of a constant prediction."
+    finding = f"The error on training rows is {roughly(ratio)} times that of a constant prediction."
     return [judge("fit", ratio, finding, remedy, warn=ratio > limit(size))]

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from dubito.checks import Check, judge
+from dubito.checks import Check, judge, roughly
 from dubito.predictive import scores
 from dubito.predictive.scores import COVERAGE_LEVEL, Pointwise
 
@@ -41,7 +41,7 @@ def skill(values: Pointwise) -> list[Check]:
         baseline = "guessing by how common each class is"
     if ratio is None or len(targets) < _MIN_VALUES:
         return []
-    finding = f"The error on unseen rows is {ratio:.2g} times that of {baseline}."
+    finding = f"The error on unseen rows is {roughly(ratio)} times that of {baseline}."
     remedy = "The model found nothing in these inputs that carries over to new rows."
     return [judge("skill", ratio, finding, remedy, warn=ratio >= 1)]
 
@@ -85,7 +85,7 @@ def width(values: Pointwise) -> list[Check]:
     if "variance" not in values or len(values["variance"]) < 20:
         return []
     ratio = (values["variance"].median() / values["squared_error"].mean()).sqrt().item()
-    finding = f"The predicted sd is {ratio:.2g} times the typical error on unseen rows."
+    finding = f"The predicted sd is {roughly(ratio)} times the typical error on unseen rows."
     remedy = "The intervals are far wider than they need be. db.calibrate can narrow them."
     return [judge("width", ratio, finding, remedy, warn=True)] if ratio > 10 else []
 
@@ -100,8 +100,8 @@ def against_the_point(values: Pointwise, point: Pointwise) -> list[Check]:
         judge(
             "point_estimate",
             gain,
-            f"It predicts unseen rows {side} than the point estimate, one plain network, "
-            f"by {abs(gain):.2g} ± {error:.2g} in NLL.",
+            f"It predicts unseen rows {side} than the one network that it started from, "
+            f"by {roughly(abs(gain))} ± {roughly(error)} in NLL.",
             "The uncertainty costs more than it gives. Compare methods, with their defaults.",
             warn=gain < -2.5 * _SLACK - 2.5 * error,
         )
