@@ -11,11 +11,18 @@ def trained(inputs, labels, precision):
     """The mode, by Newton's method: under a weak prior, first-order steps never get there."""
     design, model = nn.functional.pad(inputs, (0, 1), value=1), nn.Linear(784, 1).double()
     weights, identity = design.new_zeros(785), torch.eye(785)
-    for _ in range(60):
+
+    def loss(weights):
+        logits = design @ weights
+        misfit = nn.functional.binary_cross_entropy_with_logits(logits, labels, reduction="sum")
+        return misfit + precision * weights.square().sum() / 2
+
+    for _ in range(40):
         chances = (design @ weights).sigmoid()
         curvature = design.T * (chances * (1 - chances)) @ design + precision * identity
         slope = design.T @ (chances - labels) + precision * weights
-        weights -= 0.5 * torch.linalg.solve(curvature, slope)
+        step = torch.linalg.solve(curvature, slope)
+        weights = min((weights - step / 2**halvings for halvings in range(12)), key=loss)
     nn.utils.vector_to_parameters(weights, model.parameters())
     return model
 

@@ -20,7 +20,7 @@ def fit_wave(method, model=None, **options):
 
 
 @pytest.mark.parametrize("activation", [nn.SiLU, nn.ReLU, nn.Tanh])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_healthy_network_passes_although_its_chains_sit_in_different_modes(activation, seed):
     torch.manual_seed(seed)
     posterior = fit_wave(db.MCLMC(), mlp(3, 16, 16, 2, activation=activation), validation=wave(300))

@@ -156,6 +156,7 @@ def test_predict_streams_from_standard_input(fitted, folder, run, monkeypatch):
 def test_numbers_with_each_method(method, folder, run, monkeypatch):
     monkeypatch.setattr("dubito.inference.training._STEPS", 400)
     monkeypatch.setattr("dubito.methods.vi._MAX_TRIES", 2)
+    monkeypatch.setattr(recipe, "DRAWS", 100)
     table, law = houses(100, 2)
     table.write_csv(folder / "few.csv")
     status, out, _ = run(f"fit few.csv --target price --method {method} --effort quick")

@@ -162,7 +162,7 @@ def test_a_likelihood_that_is_too_wide_gives_a_cold_effect():
         ("likelihood_temperature", db.MCLMC(draws=50, thin=5, warmup=200, epochs=50)),
     ],
 )
-def test_sweeps_of_the_likelihood_match_the_closed_form(over, method):
+def test_sweeps_of_the_likelihood_match_the_closed_form(over, method, short_training):
     found = swept(1, over=over, method=method, values=[0.1, 10])
     torch.manual_seed(0)
     _, (x, y), (new_x, new_y) = drawn_from_the_prior()

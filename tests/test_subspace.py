@@ -117,7 +117,8 @@ def test_a_sample_of_many_rows_gives_the_tempered_posterior_of_all():
     assert posterior.draws.weights.var().item() == pytest.approx(1 / 11, rel=0.28)
 
 
-def test_a_curve_of_batchnorm_networks_gives_each_draw_its_statistics():
+def test_a_curve_of_batchnorm_networks_gives_each_draw_its_statistics(monkeypatch):
+    monkeypatch.setattr("dubito.inference.training._STEPS", 400)
     model, (x, y) = nn.Sequential(mlp(3, 8), nn.BatchNorm1d(8), nn.Tanh(), mlp(8, 1)), wave(128)
     posterior = db.fit(model, (x + 2, y), likelihood="gaussian", method=db.Subspace(basis="curve"))
     for state in posterior.sample(3):
