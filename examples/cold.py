@@ -39,7 +39,7 @@ found = db.studies.sweep(
     test,
     likelihood="categorical",
     prior=db.priors.Normal(),
-    method=db.SGMCMC(epochs=epochs, draws=draws, redraw=False),
+    method=db.SGMCMC(epochs=epochs, draws=draws, learning_rate=0.1, momentum=0.98, redraw=False),
     values=[0.001, 0.01, 0.1],
     runs=runs,
     n_jobs=-1 if options.device == "cpu" else None,

@@ -42,13 +42,14 @@ images, digits = common.mnist(options.data)
 inputs, truth = images[digits < 2].flatten(1).double(), digits[digits < 2].double()
 precisions, rows = [10.0**power for power in range(-6, 5)], []
 kinds = {"true": truth, "random": torch.randint_like(truth, 2)}
-for ax, (name, labels) in zip(common.panels(1, 2), kinds.items(), strict=True):
+for ax, (name, labels) in zip(common.panels(1, 2, sharey=True), kinds.items(), strict=True):
     found = [scores(inputs, labels, precision) for precision in precisions]
     best = max(range(len(found)), key=lambda index: found[index][0])
     rows += [[name, f"{precisions[i]:g}", f"{found[i][0]:.1f}", *found[i][1:]] for i in (0, best)]
     ax.semilogx(precisions, [-one[0] / 800 for one in found], "o-", label="-log evidence ratio")
     ax.semilogx(precisions, [one[3] for one in found], "s--", label="test NLL")
     ax.set_yscale("symlog", linthresh=1)
+    ax.set_yticks(ticks := [-0.5, 0, 0.5, 1, 10, 100], map(str, ticks))
     ax.axhline(0, color="grey", linewidth=0.5)
     ax.set(title=f"{name} labels", xlabel="Prior precision", ylabel="Nats for each row")
     ax.legend()

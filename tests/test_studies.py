@@ -9,9 +9,10 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset, default_collate
 
 import dubito as db
+from dubito.base.run import Run
 from dubito.inference import quality
 from dubito.inference.problem import Problem
-from dubito.studies import sweeps
+from dubito.studies import baseline, sweeps
 
 # Seven rows with the loss 2.5 (θ - c)²: Ā = 5 and C = 100.
 POINTS = (torch.ones(7, 1), torch.arange(-3.0, 4.0))
@@ -138,7 +139,7 @@ def swept(noise_sd, **settings):
     )
 
 
-def test_there_is_no_cold_effect_on_data_from_the_models_own_prior():
+def test_there_is_no_cold_effect_on_data_from_the_models_own_prior(short_training):
     found = swept(1)
     assert not found.cold_effect
     assert found.verdict.startswith("No cold effect")
@@ -149,7 +150,7 @@ def test_there_is_no_cold_effect_on_data_from_the_models_own_prior():
     assert_readable(found.plot(score="temperatures"))
 
 
-def test_a_likelihood_that_is_too_wide_gives_a_cold_effect():
+def test_a_likelihood_that_is_too_wide_gives_a_cold_effect(short_training):
     found = swept(4)
     assert found.cold_effect
     assert "likelihood or a prior that is too wide" in repr(found)
@@ -182,6 +183,17 @@ def test_a_sweeps_error_counts_rows_and_not_their_labels(copies):
     problem = Problem.pose(model, data, db.likelihoods.Gaussian(noise_sd=1))
     point = sweeps._scored(quality.as_it_is(problem), problem, problem.data)
     assert_close(point.nll - 0.918939, nll, rtol=0, atol=1e-5)
+
+
+def test_the_baseline_finds_a_rate_far_above_the_one_that_is_safe_at_first(monkeypatch):
+    monkeypatch.setattr(baseline.averaging, "largest_safe_rate", lambda problem, run: 3e-4)
+    monkeypatch.setattr("dubito.inference.training._STEPS", 600)
+    x = torch.randn(2000, 1)
+    y = torch.bernoulli((3 * x[:, 0]).sigmoid())
+    model = nn.Linear(1, 1)
+    nn.init.zeros_(model.weight), nn.init.zeros_(model.bias)
+    problem = Problem.pose(model, (x, y), "bernoulli")
+    assert baseline.by_sgd(problem, Run()).weights[0, 0].item() == pytest.approx(3, abs=0.6)
 
 
 def test_a_shuffling_sampler_is_not_augmentation():

@@ -12,25 +12,21 @@ from torch import Tensor, nn
 
 from dubito.base.batches import Batch
 from dubito.base.data import Data
-from dubito.base.randomness import seeded
 from dubito.base.run import Run
 from dubito.base.settings import real_number, whole_number
 from dubito.errors import FitError, InputError
 from dubito.fitting import fitted
 from dubito.inference import batch_norm, landscape, quality
-from dubito.inference.draws import Draws
 from dubito.inference.flat_prior import PriorChoice
 from dubito.inference.posterior import Posterior
 from dubito.inference.problem import Problem
-from dubito.inference.stochastic import averaging
-from dubito.inference.training import default_steps, log_likelihood
 from dubito.likelihoods import Likelihood
 from dubito.methods import SGMCMC, VI
 from dubito.methods.method import Method, as_method
 from dubito.network.modules import Output
 from dubito.plots import style
 from dubito.predictive import scores
-from dubito.samplers.adam import cosine_decay
+from dubito.studies.baseline import by_sgd
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -49,7 +45,6 @@ _LABELS = {
     "coverage": "Share of test targets in the 95% interval",
 }
 _READINGS = ("kinetic", "configurational")
-_LOOKS = 40
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -222,9 +217,9 @@ def sweep(
         landscape.require_one(problem)
         unseen = problem.test_rows(test)
         device, grid = problem.network.placement.device, (1.0, *others)
-        by_sgd = functools.partial(_by_sgd, problem)
+        train = functools.partial(by_sgd, problem)
         starts = run.each(
-            [(by_sgd, run.child("sgd", i, label=f"Run {i + 1}")) for i in range(runs)], device
+            [(train, run.child("sgd", i, label=f"Run {i + 1}")) for i in range(runs)], device
         )
         tasks = [
             (
@@ -248,33 +243,12 @@ def sweep(
                 raise FitError(errors[0])
             else:
                 doubts[value] = (errors[0],)
-        baseline = [
+        of_sgd = [
             _scored(quality.as_it_is(replace(problem, starts=start)), problem, unseen)
             for start in starts
         ]
         caveats = _caveats(problem)
-    return _summary(over, dict(sorted(points.items())), baseline, doubts, caveats)
-
-
-def _by_sgd(problem: Problem, run: Run) -> Draws:
-    """With momentum and a cosine decay; the rate and the stop are chosen on rows set apart."""
-    own = problem.with_own_validation(run)
-    judges = own.validation.whole if own.validation else own.sample
-    steps = math.ceil(default_steps(own.batches) / _LOOKS)
-    with seeded(run.seed, problem.network.placement.device):
-        largest, best = averaging.largest_safe_rate(own, run), problem.starts
-        most = log_likelihood(own, best, judges)
-        with run.stage("SGD", 2 * _LOOKS * steps) as show:
-            for rate in (largest, largest / 5):
-                descent = averaging.Descent(own)
-                for decay in cosine_decay(_LOOKS).tolist():
-                    point = descent.advance(steps, rate * decay, show)
-                    if not point.weights.square().sum().isfinite():
-                        break
-                    point = own.with_fitted_noise(point)
-                    if (score := log_likelihood(own, point, judges)) > most:
-                        best, most = point, score
-    return best
+    return _summary(over, dict(sorted(points.items())), of_sgd, doubts, caveats)
 
 
 def _fitted(method: Method, problem: Problem, test: Data, run: Run) -> _Point | str:

@@ -1,0 +1,55 @@
+"""Plain SGD, tuned well enough to be a fair baseline for a posterior."""
+
+import math
+
+from dubito.base.randomness import seeded
+from dubito.base.run import Run
+from dubito.inference.draws import Draws
+from dubito.inference.problem import Problem
+from dubito.inference.stochastic import averaging
+from dubito.inference.training import default_steps, log_likelihood
+from dubito.samplers.adam import cosine_decay
+
+#: How often a run stops to look at the rows that are set apart.
+_LOOKS = 20
+#: In nats for each row.
+_CLEARLY_WORSE = 0.01
+
+
+def by_sgd(problem: Problem, run: Run) -> Draws:
+    """With momentum and a cosine decay; the rate and the stop are chosen on rows set apart.
+
+    The search starts from the largest rate that does no harm in a short trial. An untrained
+    network may need a far larger one to leave its first plateau.
+    """
+    own = problem.with_own_validation(run)
+    judges = own.validation.whole if own.validation else own.sample
+    steps = math.ceil(default_steps(own.batches) / _LOOKS)
+
+    def judged(point: Draws) -> tuple[float, Draws]:
+        return log_likelihood(own, point, judges).item(), point
+
+    def best_at(rate: float) -> tuple[float, Draws]:
+        descent, best = averaging.Descent(own), judged(problem.starts)
+        with run.stage(f"SGD at a rate of {rate:.2g}", _LOOKS * steps) as show:
+            for decay in cosine_decay(_LOOKS).tolist():
+                point = descent.advance(steps, rate * decay, show)
+                if not point.weights.square().sum().isfinite():
+                    break
+                best = max(best, judged(own.with_fitted_noise(point)), key=_score)
+        return best
+
+    with seeded(run.seed, problem.network.placement.device):
+        safe = averaging.largest_safe_rate(own, run)
+        best = first = best_at(safe)
+        for rate in (factor * safe for factor in (5, 25, 125) if factor * safe <= 1):
+            best = max(best, found := best_at(rate), key=_score)
+            if _score(found) < _score(best) - _CLEARLY_WORSE:
+                break
+        if best is first:
+            best = max(best, best_at(safe / 5), key=_score)
+    return best[1]
+
+
+def _score(found: tuple[float, Draws]) -> float:
+    return found[0]
