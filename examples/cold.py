@@ -40,7 +40,7 @@ found = db.studies.sweep(
     likelihood="categorical",
     prior=db.priors.Normal(),
     method=db.SGMCMC(epochs=epochs, draws=draws, learning_rate=0.1, momentum=0.98, redraw=False),
-    values=[0.001, 0.01, 0.1],
+    values=[0.001, 0.01, 0.1] if options.full else [0.01, 0.1, 0.3],
     runs=runs,
     n_jobs=-1 if options.device == "cpu" else None,
 )

@@ -1,3 +1,4 @@
+import dataclasses
 import math
 
 import pytest
@@ -143,6 +144,7 @@ def test_there_is_no_cold_effect_on_data_from_the_models_own_prior(short_trainin
     found = swept(1)
     assert not found.cold_effect
     assert found.verdict.startswith("No cold effect")
+    assert "at 0.01 are in doubt" in dataclasses.replace(found, doubts={0.01: ("r_hat",)}).verdict
     assert found.scores["nll"][-1] < found.baseline["nll"]
     for kind in ("kinetic", "configurational"):
         assert found.scores[f"{kind}_temperature"].tolist() == pytest.approx([1] * 3, abs=0.25)

@@ -46,6 +46,12 @@ def line(index: int, *, marked: bool = False) -> dict[str, Any]:
     )
 
 
+def scale(values: ArrayLike) -> str:
+    """For positive values. Over a short range, the labels of a log axis would collide."""
+    finite = np.ma.masked_invalid(np.asarray(values, dtype=float))
+    return "log" if finite.max() >= 20 * finite.min() else "linear"
+
+
 def legend(ax: "Axes", **options: Any) -> "Axes":
     ax.legend(fontsize="small", framealpha=0.9, **options)
     return ax

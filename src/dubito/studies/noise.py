@@ -98,7 +98,7 @@ class SGDNoise:
         """The iterates' spread beside the posterior's."""
         ax = style.axis(
             ax,
-            "Curvature of the mean loss (nats per squared unit of weight)",
+            "Curvature of the mean loss\n(nats per squared unit of weight)",
             "Standard deviation (units of weight)",
             f"Along the Hessian's eigenvectors, at a rate of {self.learning_rate:.2g} "
             f"and batches of {self.batch_size}",
@@ -109,9 +109,11 @@ class SGDNoise:
             "the posterior": 1 / (self.rows * self.curvatures),
         }
         for index, (name, variance) in enumerate(variances.items()):
-            ax.loglog(
-                self.curvatures, variance.sqrt(), label=name, **style.line(index, marked=True)
-            )
+            ax.plot(self.curvatures, variance.sqrt(), label=name, **style.line(index, marked=True))
+        ax.set(
+            xscale=style.scale(self.curvatures),
+            yscale=style.scale(torch.cat([*variances.values()]).sqrt()),
+        )
         if not self.stationary.isfinite().all():
             limit = 2 * (1 + self.momentum) / self.learning_rate
             ax.axvline(limit, label="unstable from here", **style.line(3))

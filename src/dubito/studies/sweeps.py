@@ -100,6 +100,9 @@ class Sweep:
         else:
             parts = [f"There is a cold effect: a {name} of {best} beats 1 by {gain}."]
             parts.append(self._causes())
+        if not self.cold_effect and (cold := [value for value in self.doubts if value < 1]):
+            at = ", ".join(f"{value:.3g}" for value in sorted(cold))
+            parts.append(f"But the fits at {at} are in doubt, which could hide one.")
         ahead = self.baseline["nll"] - self.scores["nll"][self.values == 1].item()
         side = "better" if ahead > 0 else "worse"
         return " ".join([*parts, f"At 1, the NLL is {abs(ahead):.3g} {side} than SGD's."])
@@ -127,7 +130,7 @@ class Sweep:
         level, error = self.baseline.get(score, 1), self.baseline_errors.get(score, 0)
         ax.axhline(level, label="the aim" if of_sampler else "SGD, ±1 se", **style.line(2))
         ax.axhspan(level - error, level + error, color=style.GREY, alpha=0.2, linewidth=0)
-        ax.set_xscale("log")
+        ax.set_xscale(style.scale(self.values))
         return style.legend(ax)
 
     def __repr__(self) -> str:
