@@ -187,15 +187,16 @@ def test_a_sweeps_error_counts_rows_and_not_their_labels(copies):
     assert_close(point.nll - 0.918939, nll, rtol=0, atol=1e-5)
 
 
-def test_the_baseline_finds_a_rate_far_above_the_one_that_is_safe_at_first(monkeypatch):
+@pytest.mark.parametrize(("steps", "epochs"), [(600, None), (20, 150)])
+def test_the_baseline_goes_beyond_its_first_rate_and_length(steps, epochs, monkeypatch):
     monkeypatch.setattr(baseline.averaging, "largest_safe_rate", lambda problem, run: 3e-4)
-    monkeypatch.setattr("dubito.inference.training._STEPS", 600)
+    monkeypatch.setattr("dubito.inference.training._STEPS", steps)
     x = torch.randn(2000, 1)
     y = torch.bernoulli((3 * x[:, 0]).sigmoid())
     model = nn.Linear(1, 1)
     nn.init.zeros_(model.weight), nn.init.zeros_(model.bias)
-    problem = Problem.pose(model, (x, y), "bernoulli")
-    assert baseline.by_sgd(problem, Run()).weights[0, 0].item() == pytest.approx(3, abs=0.6)
+    problem = Problem.pose(model, (x, y), "bernoulli", batch_size=500)
+    assert baseline.by_sgd(problem, epochs, Run()).weights[0, 0].item() == pytest.approx(3, abs=0.6)
 
 
 def test_a_shuffling_sampler_is_not_augmentation():

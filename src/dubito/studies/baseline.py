@@ -1,6 +1,8 @@
 """Plain SGD, tuned well enough to be a fair baseline for a posterior."""
 
 import math
+from operator import attrgetter
+from typing import NamedTuple
 
 from dubito.base.randomness import seeded
 from dubito.base.run import Run
@@ -14,22 +16,31 @@ from dubito.samplers.adam import cosine_decay
 _LOOKS = 20
 #: In nats for each row.
 _CLEARLY_WORSE = 0.01
+_score = attrgetter("score")
 
 
-def by_sgd(problem: Problem, run: Run) -> Draws:
+class _Found(NamedTuple):
+    score: float
+    point: Draws
+    rate: float
+
+
+def by_sgd(problem: Problem, epochs: int | None, run: Run) -> Draws:
     """With momentum and a cosine decay; the rate and the stop are chosen on rows set apart.
 
     The search starts from the largest rate that does no harm in a short trial. An untrained
-    network may need a far larger one to leave its first plateau.
+    network may need a far larger one to leave its first plateau. The best rate then gets all the
+    `epochs`, if those are more than the search's.
     """
     own = problem.with_own_validation(run)
     judges = own.validation.whole if own.validation else own.sample
-    steps = math.ceil(default_steps(own.batches) / _LOOKS)
+    usual = default_steps(own.batches)
 
-    def judged(point: Draws) -> tuple[float, Draws]:
-        return log_likelihood(own, point, judges).item(), point
+    def best_at(rate: float, length: int = usual) -> _Found:
+        def judged(point: Draws) -> _Found:
+            return _Found(log_likelihood(own, point, judges).item(), point, rate)
 
-    def best_at(rate: float) -> tuple[float, Draws]:
+        steps = math.ceil(length / _LOOKS)
         descent, best = averaging.Descent(own), judged(problem.starts)
         with run.stage(f"SGD at a rate of {rate:.2g}", _LOOKS * steps) as show:
             for decay in cosine_decay(_LOOKS).tolist():
@@ -44,12 +55,10 @@ def by_sgd(problem: Problem, run: Run) -> Draws:
         best = first = best_at(safe)
         for rate in (factor * safe for factor in (5, 25, 125) if factor * safe <= 1):
             best = max(best, found := best_at(rate), key=_score)
-            if _score(found) < _score(best) - _CLEARLY_WORSE:
+            if found.score < best.score - _CLEARLY_WORSE:
                 break
         if best is first:
             best = max(best, best_at(safe / 5), key=_score)
-    return best[1]
-
-
-def _score(found: tuple[float, Draws]) -> float:
-    return found[0]
+        if epochs and epochs * own.batches > usual:
+            best = max(best, best_at(best.rate, epochs * own.batches), key=_score)
+    return best.point

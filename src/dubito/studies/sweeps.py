@@ -220,7 +220,7 @@ def sweep(
         landscape.require_one(problem)
         unseen = problem.test_rows(test)
         device, grid = problem.network.placement.device, (1.0, *others)
-        train = functools.partial(by_sgd, problem)
+        train = functools.partial(by_sgd, problem, getattr(chosen, "epochs", None))
         starts = run.each(
             [(train, run.child("sgd", i, label=f"Run {i + 1}")) for i in range(runs)], device
         )
