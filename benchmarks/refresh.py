@@ -6,11 +6,14 @@ among the arguments stands for the data folder. A script that fails leaves its p
 
 import argparse
 import os
+import platform
 import re
 import shlex
 import subprocess
 import sys
 from pathlib import Path
+
+import torch
 
 ROOT = Path(__file__).resolve().parent.parent
 PART = re.compile(r"<!-- (\S*python \S+\.py[^\n]*) -->\n.*?<!-- end -->", re.DOTALL)
@@ -27,6 +30,14 @@ def run(line, data):
         stdout=subprocess.PIPE,
         text=True,
     )
+
+
+def processor():
+    """Such as "2 cores of AMD EPYC, with AVX2"."""
+    name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text("utf-8"))
+    vectors = torch.backends.cpu.get_cpu_capability()
+    cores = len(os.sched_getaffinity(0))
+    return f"{cores} cores of {name[1] if name else platform.machine()}, with {vectors}"
 
 
 def main():
@@ -49,7 +60,8 @@ def main():
             continue
         page = options.page.read_text("utf-8")
         old = next(part[0] for part in PART.finditer(page) if part[1] == line)
-        new = f"<!-- {line} -->\n\n{done.stdout.strip()}\n\n<!-- end -->"
+        where = f"\n\n*On {processor()}.*" if " benchmarks/" in line else ""
+        new = f"<!-- {line} -->\n\n{done.stdout.strip()}{where}\n\n<!-- end -->"
         options.page.write_text(page.replace(old, new), "utf-8")
     if failed:
         raise SystemExit(f"Left as they were: {', '.join(failed)}.")

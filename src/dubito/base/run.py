@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from dubito.base import allocator
 from dubito.base.checkpoints import Checkpoint
 from dubito.base.randomness import seeded
 from dubito.base.settings import whole_number
@@ -174,7 +175,7 @@ def _alone(
     """With one thread, so that workers do not crowd each other and sums have one order."""
     if parent is not None:
         _end_with(parent)
-    with _ONE_AT_A_TIME:
+    with _ONE_AT_A_TIME, allocator.reusing():
         threads = torch.get_num_threads()
         torch.set_num_threads(1)
         try:

@@ -59,11 +59,11 @@ INLINE vec power_of_two(vec x) {
     vec f = _mm512_reduce_ps(x, _MM_FROUND_NO_EXC);
     return _mm512_scalef_ps(small_power_of_two(f), x - f);
 #else
-    const float rounder = 12582912.0f; /* adding 1.5 * 2^23 leaves n in the low bits */
+    /* Adding 1.5 * 2^23 + 127 leaves the exponent field of 2^n in the low bits. */
+    const float rounder = 12582912.0f + 127.0f;
     x = at_most(125.0f, at_least(-125.0f, x));
-    vec shifted = x + rounder, power = small_power_of_two(x - (shifted - rounder));
-    /* A NaN's low bits may be anything, so it is passed on as it is. */
-    return choose(x == x, (vec)((uvec)power + ((uvec)shifted << 23)), x);
+    vec shifted = x + rounder;
+    return small_power_of_two(x - (shifted - rounder)) * (vec)((uvec)shifted << 23);
 #endif
 }
 
