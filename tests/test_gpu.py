@@ -122,7 +122,7 @@ def test_the_spectrum_is_that_on_the_cpu(name):
     assert gpu.largest == pytest.approx(cpu.largest, rel=1e-3)
 
 
-def test_studies_and_decisions_on_the_gpu(tmp_path):
+def test_studies_and_decisions_on_the_gpu(tmp_path, short_training):
     data, (x, y) = labelled(200), labelled(100)
     options, models = {"likelihood": "categorical"}, [mlp(3, 6, 3).cuda() for _ in range(2)]
     for model in models:
