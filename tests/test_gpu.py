@@ -4,6 +4,7 @@ import copy
 import functools
 
 import more_models
+import polars as pl
 import pytest
 import torch
 import zoo
@@ -201,4 +202,8 @@ def test_the_command_on_the_gpu(method, tmp_path, capsys, monkeypatch):
     assert main(["predict", "t.dubito", "t.csv", "--device", "cuda", "--out", "p.csv"]) == 0
     assert main([*line.split()[:-4], "--out", "cpu.dubito"]) == 0
     gpu, cpu = (db.evaluate(db.load(f"{name}.dubito"), "t.csv")["rmse"] for name in ("t", "cpu"))
-    assert gpu < min(1.3 * cpu, y.std())
+    # One network's error varies fourfold with its random numbers, which differ between devices.
+    assert gpu < (y.std() if method == "laplace" else 1.3 * cpu)
+    on_gpu = torch.tensor(pl.read_csv("p.csv")["prediction"], dtype=torch.float64)
+    on_cpu = db.load("t.dubito").predict("t.csv").mean.flatten().double()
+    assert_close(on_gpu, on_cpu, rtol=0, atol=0.05)
