@@ -33,7 +33,7 @@ def options(description, *, data=True, full=True, **choices):
     for name, values in choices.items():
         parser.add_argument(f"--{name}", choices=values, default=values[0])
     if full:
-        parser.add_argument("--full", action="store_true", help="at the published size")
+        parser.add_argument("--full", action="store_true", help="near the published size")
         parser.add_argument("--device", default="cpu")
     parser.add_argument("--seed", type=int, default=0)
     found = parser.parse_args()

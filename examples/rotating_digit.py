@@ -23,8 +23,14 @@ turned = np.stack([ndimage.rotate(one, angle, reshape=False, order=1) for angle 
 p = posterior.predict(turned := torch.from_numpy(turned)[:, None])
 chance, guess = model(turned).detach().softmax(1).max(1)
 columns = angles, *(v.tolist() for v in (guess, chance, p.variation_ratio, p.epistemic))
-headings = ["Angle", "One pass says", "With probability", "Passes that dissent", "Epistemic, nats"]
-common.table(headings, list(zip(*columns, strict=True))[::3])
+headings = [
+    "Angle",
+    "The network says",
+    "With probability",
+    "Passes that dissent",
+    "Epistemic, nats",
+]
+common.table(headings, zip(*columns, strict=True))
 
 ax = common.panels(1, 1)
 for place, digit in enumerate(p.probs.sum(0).topk(3).indices.tolist()):

@@ -156,6 +156,8 @@ def test_a_likelihood_that_is_too_wide_gives_a_cold_effect(short_training):
     found = swept(4)
     assert found.cold_effect
     assert "likelihood or a prior that is too wide" in repr(found)
+    doubted = dataclasses.replace(found, doubts={found.best_value: ("r_hat",)})
+    assert "checks doubted r_hat" in doubted.verdict
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Independent work on several processes, and data that are sharded over them."""
 
 import os
+import platform
 import signal
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import dubito as db
+from dubito.base import allocator
 from dubito.cli import main
 from dubito.tables import recipe
 
@@ -91,6 +93,13 @@ def test_killing_a_dask_worker_loses_nothing(cluster):
         found = db.fit(model, data, likelihood="gaussian", method=method)
     assert killed
     assert torch.equal(found.draws.weights, expected.draws.weights)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is told")
+def test_the_allocator_is_tuned_in_dasks_workers_and_not_in_their_client(cluster):
+    assert set(cluster.run(allocator._told_at_start).values()) == {65536}
+    assert "MALLOC_TRIM_THRESHOLD_" in os.environ
+    assert allocator._told_at_start.__wrapped__() is None
 
 
 def test_two_gloo_processes_agree_with_one():

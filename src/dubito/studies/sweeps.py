@@ -100,6 +100,8 @@ class Sweep:
         else:
             parts = [f"There is a cold effect: a {name} of {best} beats 1 by {gain}."]
             parts.append(self._causes())
+            if doubts := self.doubts.get(self.best_value):
+                parts.append(f"At {best}, checks doubted {', '.join(doubts)}.")
         if not self.cold_effect and (cold := [value for value in self.doubts if value < 1]):
             at = ", ".join(f"{value:.3g}" for value in sorted(cold))
             parts.append(f"But the fits at {at} are in doubt, which could hide one.")
@@ -162,7 +164,7 @@ class Sweep:
             )
         if self.over == "kl_weight":
             return "Suspect the variational family, then a likelihood or a prior that is too wide."
-        return "The sampler's checks pass, so suspect a likelihood or a prior that is too wide."
+        return "The checks pass at 1, so suspect a likelihood or a prior that is too wide."
 
 
 class _Point(NamedTuple):
@@ -220,7 +222,8 @@ def sweep(
         landscape.require_one(problem)
         unseen = problem.test_rows(test)
         device, grid = problem.network.placement.device, (1.0, *others)
-        train = functools.partial(by_sgd, problem, getattr(chosen, "epochs", None))
+        epochs = chosen.epochs if isinstance(chosen, SGMCMC | VI) else None
+        train = functools.partial(by_sgd, problem, epochs)
         starts = run.each(
             [(train, run.child("sgd", i, label=f"Run {i + 1}")) for i in range(runs)], device
         )
