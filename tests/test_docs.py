@@ -31,6 +31,7 @@ PAGES = [
 #: Shorter defaults.
 BRIEF = {
     db.SGMCMC: {"chains": 1, "draws": 8, "thin": 4},
+    db.SWAG: {"epochs": 4, "draws": 4},
     db.NUTS: {"draws": 8, "warmup": 10, "max_depth": 3},
     db.EllipticalSlice: {"draws": 8, "warmup": 2, "thin": 1},
 }
@@ -77,6 +78,7 @@ def given():
 def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch, short_training):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(recipe._EFFORTS, "normal", (0.03, 0.1))
+    monkeypatch.setattr(recipe, "DRAWS", 80)
     for method, brief in BRIEF.items():
         monkeypatch.setattr(method, "__init__", functools.partialmethod(method.__init__, **brief))
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")

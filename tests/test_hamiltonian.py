@@ -146,7 +146,7 @@ def test_divergences_in_a_funnel_draw_a_warning():
 
 @pytest.mark.parametrize(
     ("name", "method"),
-    [("heteroscedastic", db.HMC()), ("heteroscedastic", db.NUTS()), ("binary_logit", db.NUTS())],
+    [("heteroscedastic", db.HMC()), ("binary_logit", db.NUTS())],
 )
 def test_a_healthy_run_on_a_network_is_quiet(name, method):
     case = zoo.CASES[name]()

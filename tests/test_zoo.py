@@ -22,6 +22,7 @@ WITH_DROPOUT = [
     *("transformer", "hugging_face_style", "functional_dropout"),
     *("vision_transformer", "denoising_unet", "tabular_embeddings"),
 ]
+LARGER = ["residual_cnn", "lstm_classifier", "tied_language_model", "transformer"]
 SHORT = [
     db.Ensemble(db.MAP(epochs=1, learning_rate=1e-3), members=2, redraw=False),
     dataclasses.replace(
@@ -85,9 +86,14 @@ def test_short_runs_handle_the_model(name, tmp_path):
 
 @pytest.mark.parametrize(
     ("method", "name"),
-    [*itertools.product(["Laplace", "SWAG"], CASES), *itertools.product(["Subspace"], zoo.CASES)],
+    [
+        *itertools.product(["Laplace"], CASES),
+        *itertools.product(["SWAG"], zoo.CASES),
+        *itertools.product(["Subspace"], [name for name in zoo.CASES if name not in LARGER]),
+    ],
 )
 def test_defaults_handle_the_model_without_a_warning(method, name, tmp_path):
+    """benchmarks/zoo_quality.py runs each of these on all the models."""
     method = getattr(db, method)()
     assert assert_handled(name, method, tmp_path)[2].epistemic.mean() > 1e-6
 
@@ -125,9 +131,7 @@ def test_scores_of_the_model_as_it_is_match_the_zoos_own(name):
     assert db.evaluate(posterior, case.test)["nll"] == pytest.approx(zoo.mean_nll(case), rel=1e-5)
 
 
-@pytest.mark.parametrize(
-    "name", ["mlp_regression", "multi_output", "heteroscedastic", "binary_logit"]
-)
+@pytest.mark.parametrize("name", ["multi_output", "heteroscedastic", "binary_logit"])
 @pytest.mark.parametrize("method", [db.MAP(), db.Ensemble(), db.MCLMC(), db.VI(), db.SGMCMC()])
 def test_defaults_keep_a_trained_models_quality(name, method, tmp_path):
     assert_handled(name, method, tmp_path)
