@@ -297,7 +297,7 @@ def _network_on(rows: Rows, usable: Tensor, run: Run) -> Posterior:
         prior = None if recipe.tunes_its_prior else problem.prior
         problem = replace(problem, starts=start, prior=prior)
     found = method._fit(problem, run)
-    if len(found.draws) == 1 and found.belief.kind == "draws":
+    if found._is_a_point:
         return replace(found, point=None)
     return found if isinstance(method, Ensemble) else replace(found, point=problem.starts)
 
