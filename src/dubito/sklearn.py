@@ -26,6 +26,9 @@ from dubito.tables.posterior import TablePosterior
 
 __all__ = ["BayesianClassifier", "BayesianRegressor"]
 
+#: The name of the column that the argument `groups` becomes.
+_GROUPS = "(groups)"
+
 
 class _Estimator(BaseEstimator):  # type: ignore[misc]
     """An estimator fits a table model; the regressor and the classifier share this part."""
@@ -37,11 +40,17 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         self,
         method: str = "auto",
         *,
+        time: str | int | None = None,
+        group: str | int | None = None,
+        independent: bool = False,
         effort: str = "normal",
         random_state: Any = 0,
         n_jobs: int | None = None,
     ) -> None:
         self.method = method
+        self.time = time
+        self.group = group
+        self.independent = independent
         self.effort = effort
         self.random_state = random_state
         self.n_jobs = n_jobs
@@ -85,9 +94,9 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "posterior_" in state:
             state = state | {"posterior_": deserialise(*state["posterior_"])}
-        super().__setstate__(state)
+        super().__setstate__({"time": None, "group": None, "independent": False} | state)
 
-    def _fit(self, X: Any, y: NDArray[Any], task: Task, name: Any) -> Self:
+    def _fit(self, X: Any, y: NDArray[Any], task: Task, name: Any, groups: Any) -> Self:
         self.__dict__.pop("posterior_", None)
         columns = self._columns(X, fitting=True)
         check_consistent_length(next(iter(columns.values())), y)
@@ -102,8 +111,17 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         if not isinstance(seed, numbers.Integral):
             seed = check_random_state(seed).randint(2**31)
         options: dict[str, Any] = {"method": self.method, "effort": self.effort, "seed": seed}
-        options |= {"n_jobs": self.n_jobs, "progress": False}
+        options |= {"n_jobs": self.n_jobs, "progress": False, "independent": self.independent}
+        options |= {role: _name(getattr(self, role), columns) for role in ("time", "group")}
+        if groups is not None:
+            if self.group is not None:
+                raise InputError("give either the setting group or the argument groups.")
+            groups = column_or_1d(groups)
+            check_consistent_length(groups, y)
+            columns[_GROUPS], options["group"] = groups, _GROUPS
         model = fit_table(columns | {target: y}, target, task=task, **options)
+        if groups is not None:
+            model = replace(model, encoding=model.encoding.without_reading(_GROUPS))
         self.posterior_, self.scores_ = replace(model, held_out=None), model.scores
         self.checks_, self.notices_ = model.checks, model.notices
         return self
@@ -154,10 +172,10 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         """Return each summary of the predictive, from a piece of X at a time to bound memory."""
         columns = self._columns(X, fitting=False)
         posterior = self.posterior_
-        encoded = posterior.encoding.inputs(posterior.read(columns), posterior.placement.dtype)
+        values = posterior.encoding.values(posterior.read(columns))
         parts: list[list[Tensor]] = [
             [summary(predictive) for summary in summaries]
-            for predictive, _ in posterior.predict_pieces(*encoded)
+            for predictive, _ in posterior.predict_pieces(values, values)
         ]
         return [np.concatenate([p.cpu() for p in pieces]) for pieces in zip(*parts, strict=True)]
 
@@ -169,6 +187,8 @@ class BayesianRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]
 
     Args:
         method: As `dubito fit --method`.
+        time, group: A column of X, by name or position, as for `dubito fit --time` and `--group`.
+        independent: The rows have neither. Otherwise the fit finds out what is not given.
         effort: "quick", "normal" or "thorough".
         random_state: A seed, a RandomState, or None for a new one each time.
         n_jobs: Cores, counted as scikit-learn does. None follows `joblib.parallel_config`, and
@@ -186,10 +206,14 @@ class BayesianRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]
     (3, 2)
     """
 
-    def fit(self, X: Any, y: Any) -> Self:
-        """Fit the model to X, an array or a data frame with at least 8 rows."""
+    def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
+        """Fit the model to X, an array or a data frame with at least 8 rows.
+
+        Args:
+            groups: A label for each row. All rows that are predicted then count as new groups'.
+        """
         name, y = getattr(y, "name", None), _one_column(y, "numeric")
-        return self._fit(X, y.astype(float), "regression", name)
+        return self._fit(X, y.astype(float), "regression", name, groups)
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """Return the mean `(rows,)`, and if asked the sd, which includes the noise."""
@@ -216,8 +240,12 @@ class BayesianClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
     (3, 2)
     """
 
-    def fit(self, X: Any, y: Any) -> Self:
-        """Fit the model to X, an array or a data frame with at least 8 rows."""
+    def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
+        """Fit the model to X, an array or a data frame with at least 8 rows.
+
+        Args:
+            groups: A label for each row. All rows that are predicted then count as new groups'.
+        """
         name, y = getattr(y, "name", None), _one_column(y, None)
         if y.dtype == object and any(label is None for label in y):
             raise InputError("y holds None. Leave out the rows that have no class.")
@@ -226,10 +254,9 @@ class BayesianClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         if len(classes) < 2:
             raise InputError("y has only one class, so there is nothing to learn.")
         # By number, since here "a" is not "A", and "NA" is a class like any other.
-        encoding = self._fit(X, codes, "classification", name).posterior_.encoding
-        outcome = ClassOutcome(
-            name=encoding.outcome.name, classes=tuple(map(str, classes.astype(str)))
-        )
+        encoding = self._fit(X, codes, "classification", name, groups).posterior_.encoding
+        assert isinstance(encoding.outcome, ClassOutcome)
+        outcome = replace(encoding.outcome, classes=tuple(map(str, classes.astype(str))))
         self.posterior_ = replace(self.posterior_, encoding=replace(encoding, outcome=outcome))
         self.classes_ = classes
         return self
@@ -242,6 +269,15 @@ class BayesianClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         """Return each row's likeliest class."""
         likeliest = self.predict_proba(X).argmax(1)
         return self.classes_[likeliest]
+
+
+def _name(column: Any, columns: dict[str, Any]) -> Any:
+    """Return the name of a column that may be given by its position."""
+    if not isinstance(column, numbers.Integral):
+        return column
+    if not -len(columns) <= int(column) < len(columns):
+        raise InputError(f"X has {len(columns)} columns, so there is none at position {column}.")
+    return list(columns)[int(column)]
 
 
 def _one_column(y: Any, dtype: str | None) -> NDArray[Any]:

@@ -1,7 +1,7 @@
 """These subcommands compare, explain and suggest."""
 
-import functools
 import sys
+from dataclasses import asdict
 from json import dumps
 from pathlib import Path
 from typing import Literal
@@ -26,6 +26,7 @@ def compare(
     effort: options.Effort = "normal",
     seed: int = 0,
     json: Switch = False,
+    dependence: options.Dependence = options.UNKNOWN,
     workers: Workers = HERE,
     flags: ReadingFlags = NO_FLAGS,
 ) -> None:
@@ -45,25 +46,23 @@ def compare(
     """
     from dubito.cli import printing
     from dubito.runtime import Run
-    from dubito.tables import comparing, fitting
+    from dubito.tables import comparing
     from dubito.tables.io.reading import read_table
-    from dubito.tables.models.recipe import EXACT
+    from dubito.tables.preparation import Roles, prepare
 
     if out is not None:
         files.require_room_for_a_model(out, data)
     whole_number("--seed", seed, at_least=0)
-    table = read_table(data, [target], flags.options())
-    prepared = functools.cache(functools.partial(fitting.prepare, table, target, task, drop, keep))
-    labelled, encoding, notices = prepared(plain=False)
+    roles = Roles(task=task, drop=drop, keep=keep, **asdict(dependence))
+    prepared = prepare(read_table(data, [target], flags.options()), target, roles)
     if json:
-        printing.notes(notices)
+        printing.notes(prepared.notices)
     else:
-        printing.what_was_read(labelled, encoding, notices)
-    methods = method or comparing.default_methods(encoding)
-    encodings = {name: prepared(plain=name in EXACT)[1] for name in methods}
+        printing.what_was_read(prepared.table, prepared.encoding, prepared.notices)
+    methods = method or comparing.default_methods(prepared.encoding)
     with workers.connected():
         run = Run.start(seed, workers.jobs, None)
-        ranking = comparing.compare_table(labelled, encodings, effort, run)
+        ranking = comparing.compare_table(prepared, methods, effort, run)
     if json:
         entries = [
             {"method": e.name, **e.scores, "behind": e.behind, "is_tied": e.is_tied}

@@ -32,6 +32,7 @@ def fit(
     device: str = "cpu",
     checkpoint: Path | None = None,
     json: Switch = False,
+    dependence: options.Dependence = options.UNKNOWN,
     workers: Workers = HERE,
     flags: ReadingFlags = NO_FLAGS,
 ) -> None:
@@ -96,6 +97,7 @@ def fit(
             checkpoint=checkpoint,
             n_jobs=workers.jobs,
             on_start=announce,
+            **asdict(dependence),
             **asdict(flags),
         )
     # This is asked again, since another fit may have taken the name meanwhile.

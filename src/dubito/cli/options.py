@@ -56,6 +56,22 @@ class ReadingFlags:
         return ReadOptions(**asdict(self))
 
 
+@Parameter(name="*", group="How the rows depend on each other; by default the fit finds out")
+@dataclass(frozen=True, kw_only=True)
+class Dependence:
+    """These flags say how the rows to predict differ from those of the table.
+
+    Args:
+        time: A column of dates or numbers. The rows to predict lie in the future.
+        group: A column of labels. The rows to predict may belong to new groups.
+        independent: Neither holds, so look for no time and no groups.
+    """
+
+    time: str | None = None
+    group: str | None = None
+    independent: Switch = False
+
+
 @Parameter(name="*", group="Workers")
 @dataclass(frozen=True, kw_only=True)
 class Workers:
@@ -111,4 +127,4 @@ def _client(address: str) -> Any:
     return client
 
 
-NO_FLAGS, HERE = ReadingFlags(), Workers()
+NO_FLAGS, HERE, UNKNOWN = ReadingFlags(), Workers(), Dependence()

@@ -21,6 +21,11 @@ from dubito.tables.posterior import TablePosterior
 from dubito.tables.table import Table, listed, quoted
 
 _KINDS = {NumberFeature: "numeric", DateFeature: "dated", CategoryFeature: "categorical"}
+_TITLES = {
+    "shuffled": "Scores on {:,} rows, each predicted without having seen it",
+    "later": "Scores on {:,} later rows, each predicted from earlier ones",
+    "new groups": "Scores on {:,} rows, each predicted without having seen its group",
+}
 _MEANINGS = {
     "nll": "negative log-likelihood; lower is better",
     "rmse": "typical error, in the target's units",
@@ -58,6 +63,11 @@ def what_was_read(table: Table, encoding: Encoding, notices: Sequence[str]) -> N
         if names := [f.name for f in encoding.features if isinstance(f, feature_type)]:
             kinds.append(f"{len(names):,} {word}" + f" ({listed(names)})" * (word != "numeric"))
     print(f"inputs: {', '.join(kinds)}", flush=True)
+    if design := encoding.design:
+        if design.time is not None:
+            print(f"time:   {quoted(encoding.names[design.time])}", flush=True)
+        if design.group is not None:
+            print(f"group:  {quoted(encoding.names[design.group])}", flush=True)
     notes(notices)
 
 
@@ -77,8 +87,18 @@ def plan(plan: TablePlan) -> None:
 def fit_as_text(model: TablePosterior) -> None:
     assert model.held_out is not None
     print(f"engine: {model.engine}")
-    count = len(model.held_out.values["nll"])
-    scores(f"Scores on {count:,} rows, each predicted without having seen it", model.scores)
+    count = len(model.held_out.scored[model.scored_on].lines)
+    title = _TITLES[model.scored_on].format(count)
+    if not model.other_scores:
+        scores(title, model.scores)
+    else:
+        columns = {model.scored_on: model.scores, **model.other_scores}
+        print(f"\n{title}\n{'':<12}" + "".join(f" {kind:>10}" for kind in columns))
+        for name in model.scores:
+            numbers = "".join(f" {_number(values[name]):>10}" for values in columns.values())
+            print(f"  {name:<10}{numbers}  {_MEANINGS[name]}")
+        if "shuffled" in columns:
+            print("  Shuffled scores hold only for rows from the times and groups in this table.")
     checks(model.checks)
 
 
@@ -86,6 +106,8 @@ def fit_as_json(model: TablePosterior) -> None:
     """Print the scores, checks and notices. JSON has no infinity, so that becomes null."""
     verdicts = [asdict(check) for check in model.checks]
     result = {"scores": model.scores, "checks": verdicts, "notices": model.notices}
+    if model.other_scores:
+        result |= {"scored_on": model.scored_on, "other_scores": model.other_scores}
     print(json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None)))
     doubts(model.checks)
 

@@ -21,7 +21,7 @@ _MIN_VALUES, _MIN_FOR_WIDTH, _MIN_ROWS = 8, 20, 30
 _MAX_WIDTH = 10
 #: One value then counts for at most so many nats.
 _MAX_ROW_GAIN = 1.0
-NAMES = ("skill", "coverage", "calibration", "width", "point_estimate")
+NAMES = ("skill", "coverage", "calibration", "width", "point_estimate", "linear_baseline")
 
 
 class Baselines(NamedTuple):
@@ -35,7 +35,8 @@ class Baselines(NamedTuple):
 def of(values: Pointwise, baselines: Baselines | None, remedy: str) -> list[Check]:
     """Return all the held-out checks."""
     checks = [*skill(values), calibration(values, remedy), *width(values)]
-    return checks + (against_the_point(values, baselines) if baselines else [])
+    advice = "The uncertainty costs more than it gives. Compare methods, with their defaults."
+    return checks + (against(values, baselines, "point_estimate", advice) if baselines else [])
 
 
 def skill(values: Pointwise) -> list[Check]:
@@ -108,7 +109,7 @@ def calibration(values: Pointwise, remedy: str) -> Check:
     if "covered" in values:
         coverage = values["covered"].mean().item()
         error = math.sqrt(COVERAGE_LEVEL * (1 - COVERAGE_LEVEL) / count)
-        if values["row"][-1] >= _MIN_ROWS:  # The values of one row tend to miss together.
+        if values["row"].max() >= _MIN_ROWS:  # The values of one row tend to miss together.
             error = max(error, standard_error(values["covered"], values["row"]))
         finding = f"95% intervals held {coverage:.0%} of {count:,} unseen values."
         warn = coverage < COVERAGE_LEVEL - _SLACK - _STANDARD_ERRORS * error
@@ -118,6 +119,11 @@ def calibration(values: Pointwise, remedy: str) -> Check:
     repeats = 100 if count < 10**5 else 5
     simulated = (torch.bernoulli(confidence, generator=generator) for _ in range(repeats))
     by_chance = torch.stack([scores.calibration_error(confidence, hits) for hits in simulated])
+    if len(values["row"].unique()) < count and values["row"].max() >= _MIN_ROWS:
+        misses = values["correct"] - confidence  # Those of one row tend to go together.
+        by_chance *= max(
+            1, standard_error(misses, values["row"]) * count / misses.norm().clamp_min(1e-9).item()
+        )
     gap = scores.calibration_error(confidence, values["correct"]).item()
     finding = f"Confidence was off by {gap:.1%} on {count:,} unseen labels; "
     finding += f"chance alone gives {by_chance.mean():.1%}."
@@ -136,10 +142,10 @@ def width(values: Pointwise) -> list[Check]:
     return [judge("width", ratio, finding, remedy, warn=True)] if ratio > _MAX_WIDTH else []
 
 
-def against_the_point(values: Pointwise, baselines: Baselines) -> list[Check]:
-    """Check that the NLL is not clearly worse than that of one network.
+def against(values: Pointwise, baselines: Baselines, check: str, advice: str) -> list[Check]:
+    """Check that the NLL is not clearly worse than that of a simpler model.
 
-    For numbers, that network gets the noise that suits these rows, as it has none of its own.
+    For numbers, a network gets the noise that suits these rows, as it has none of its own.
     """
     model, tempered, name = baselines
     is_classes, count = "correct" in values, len(values["nll"])
@@ -157,8 +163,7 @@ def against_the_point(values: Pointwise, baselines: Baselines) -> list[Check]:
     capped = gains.clamp(-_MAX_ROW_GAIN, _MAX_ROW_GAIN)
     is_clear = capped.mean() < -_STANDARD_ERRORS * standard_error(capped, values["row"])
     warn = gain < -_NLL_SLACK - (0 if is_clear else _STANDARD_ERRORS * error)
-    remedy = "The uncertainty costs more than it gives. Compare methods, with their defaults."
-    return [judge("point_estimate", gain, f"{finding}.", remedy, warn=warn)]
+    return [judge(check, gain, f"{finding}.", advice, warn=warn)]
 
 
 def _mean_nll(values: Pointwise) -> str:

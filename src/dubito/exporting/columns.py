@@ -20,7 +20,7 @@ def examples(encoding: Encoding) -> list[Any]:
     rng, columns = np.random.default_rng(0), []
     for feature in encoding.features:
         if isinstance(feature, CategoryFeature):
-            columns.append(rng.integers(-1, feature.width, _EXAMPLE_ROWS).astype(float))
+            columns.append(rng.integers(-1, feature.count, _EXAMPLE_ROWS).astype(float))
             continue
         scale = feature.scale
         ends = rng.choice([scale.low, scale.high], _EXAMPLE_ROWS)

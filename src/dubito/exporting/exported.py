@@ -21,6 +21,7 @@ from dubito.predictive.mixture import CLASS_SUMMARIES, NUMBER_SUMMARIES
 from dubito.runtime import seeded
 from dubito.settings import whole_number
 from dubito.storage.files import as_path, replacing, require_writable
+from dubito.tables.encoding import gaps
 from dubito.tables.posterior import TablePosterior
 
 if TYPE_CHECKING:
@@ -115,28 +116,41 @@ def _add_pipeline(
 ) -> list[str]:
     """Trace the posterior's own stages, and return the names of their results in the graph."""
     inner, (inputs, extras) = _network_of(posterior), posterior.encode(arguments)
+    values = dict(zip(names, arguments.tensors, strict=True))
+    is_table = isinstance(posterior, TablePosterior)
 
-    def encode(*tensors: Tensor) -> list[Tensor]:
-        encoded, flags = posterior.encode(arguments.with_tensors(tensors))
-        return [*encoded.tensors, *flags.values()]
+    def for_network(*tensors: Tensor) -> list[Tensor]:
+        """Return a table's encoded rows, the places of any filled copies, and its flags."""
+        assert isinstance(posterior, TablePosterior)
+        given, flags = posterior.encode(arguments.with_tensors(tensors))
+        _, encoded, places = posterior.network_inputs(given)
+        return [encoded, *([] if places is None else [places]), *flags.values()]
 
     def pipeline(*tensors: Tensor) -> list[Tensor]:
         return list(_in_float64(posterior.answers(arguments.with_tensors(tensors))).values())
 
-    def summaries(draws: Tensor, novelty: Tensor | None = None) -> list[Tensor]:
-        outputs = Outputs(draws, log_noise=example.log_noise, novelty=novelty)
-        flags = {} if novelty is None else posterior.flags(inputs, outputs)
+    def summaries(draws: Tensor, other: Tensor | None = None) -> list[Tensor]:
+        """Summarise draws, given a table's places or else a network's novelty."""
+        outputs = Outputs(draws, log_noise=example.log_noise, novelty=None if is_table else other)
+        flags = {} if outputs.novelty is None else posterior.flags(inputs, outputs)
+        outputs = gaps.gathered(outputs, other) if is_table else outputs
         return list(_in_float64(posterior.predictive(outputs).summaries() | flags).values())
 
-    values = dict(zip(names, arguments.tensors, strict=True))
+    places = None
+    if isinstance(posterior, TablePosterior):
+        _, encoded, places = posterior.network_inputs(inputs)
+        inputs = Inputs((encoded,), {})
+        example = inner.outputs(inputs)
     if (loop := inner.representation.draw_loop(inner.network, inner.draws, inputs)) is None:
         return graph.call(pipeline, values)
     # A trace would repeat the network for each draw, so the stages go around a loop of ONNX's.
-    names = names if inputs is arguments else graph.call(encode, values)
-    encoded = dict(zip(names, inputs.tensors, strict=False))
-    results = {graph.scan(loop, inputs, list(encoded)): example.draws}
-    if inner.familiarity is not None:
-        (name,) = graph.call(lambda *t: [inner.distances(inputs.with_tensors(t))], encoded)
+    names = graph.call(for_network, values) if is_table else names
+    named = dict(zip(names, inputs.tensors, strict=False))
+    results = {graph.scan(loop, inputs, list(named)): example.draws}
+    if places is not None:
+        results[names[1]] = places
+    elif inner.familiarity is not None:
+        (name,) = graph.call(lambda *t: [inner.distances(inputs.with_tensors(t))], named)
         results[name] = inner.distances(inputs)
     return graph.call(summaries, results, row_axis=1) + names[len(names) - len(extras) :]
 
@@ -175,6 +189,11 @@ def _table_inputs(
             "Laplace over all weights has no graph. Fit without --method, or with swag."
         )
     features, values = posterior.encoding.features, columns.examples(posterior.encoding)
+    if unread := [f.name for f in features if not getattr(f, "is_read", True)]:
+        raise InputError(
+            f'a graph needs every input as a column, and "{unread[0]}" is none. Put the groups '
+            "into X, and name that column with the setting group."
+        )
     names = [_unlike_outputs(feature.name) for feature in features]
     feed = dict(zip(names, map(columns.as_given, features, values), strict=True))
     matrix = torch.from_numpy(np.stack(values, axis=1))

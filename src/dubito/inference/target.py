@@ -270,11 +270,10 @@ class Target:
     def _fuse(self, batch: Batch, *, minibatch: bool) -> FusedDensity | None:
         """Pack a batch's log likelihood for the kernel, if it is covered and worthwhile."""
         problem = self.problem
-        large = problem.network.layout.size > _MAX_FUSED_MINIBATCH_WEIGHTS
-        if not self.may_fuse or (minibatch and (large or problem.has_training_mode)):
+        if not self.may_fuse or (minibatch and problem.has_training_mode):
             return None
         mlp = problem.network.mlp(problem.sample[0].inputs)
-        if mlp is None:
+        if mlp is None or (minibatch and mlp.dense_size > _MAX_FUSED_MINIBATCH_WEIGHTS):
             return None
         row_weights = None if minibatch else problem.fold_masks
         return FusedDensity.pack(mlp, problem.likelihood, batch, row_weights, self._threads)

@@ -372,11 +372,12 @@ class Network:
 
     def _recognise_mlp(self, inputs: Inputs, expected: Tensor) -> Mlp | None:
         """Return the kernel's form of the module, if it reproduces the expected outputs."""
-        small = self._fastest_engine is None and self.layout.size <= _MAX_FUSED_WEIGHTS
-        if callable(self.output) or self.members or not (small or self._fastest_engine == "fused"):
+        if callable(self.output) or self.members or self._fastest_engine not in (None, "fused"):
             return None
         mlp = Mlp.recognise(self.module, self.layout)
         if mlp is None or (table := mlp.table(inputs)) is None:
+            return None
+        if mlp.dense_size > _MAX_FUSED_WEIGHTS and self._fastest_engine is None:
             return None
         return mlp if engines.agree(mlp.outputs(self.weights[None], table)[0], expected) else None
 

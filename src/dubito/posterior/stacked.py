@@ -21,10 +21,14 @@ class StackedPosterior(DerivedPosterior):
     """Each member of a stack gives its count of the draws, and all have one likelihood.
 
     The counts follow the stacking weights (Yao et al. 2018, https://arxiv.org/abs/1704.02030).
+
+    Attributes:
+        columns: For a table, how many of the encoded columns each member takes, from the first.
     """
 
     members: Sequence[NetworkPosterior]
     counts: Sequence[int]
+    columns: Sequence[int] = ()
 
     def __post_init__(self) -> None:
         self._describe_as(self._largest, method="stacking", estimates={})
@@ -64,8 +68,11 @@ class StackedPosterior(DerivedPosterior):
 
     def outputs(self, inputs: Inputs) -> Outputs:
         draws, noises = [], []
-        for member, count in zip(self.members, self.counts, strict=True):
-            outputs = member.distribution(member.outputs(inputs).drawn()).given
+        for place, (member, count) in enumerate(zip(self.members, self.counts, strict=True)):
+            own = (
+                Inputs((inputs.args[0][:, : self.columns[place]],), {}) if self.columns else inputs
+            )
+            outputs = member.distribution(member.outputs(own).drawn()).given
             # By the golden ratio, which no pattern among chains or pairs of draws can match.
             index = (torch.arange(len(outputs)) * (math.sqrt(5) - 1) / 2 % 1).argsort()
             index = index[torch.arange(count) % len(index)]

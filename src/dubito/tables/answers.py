@@ -13,10 +13,11 @@ from dubito.tables.table import Table
 
 def with_predictions(posterior: TablePosterior, table: Table, level: float) -> Table:
     """Return the table with predictions. Its last column says which rows are unfamiliar."""
-    inputs, unfamiliar = posterior.encoding.inputs(table, posterior.placement.dtype)
+    values = posterior.encoding.values(table)
+    unfamiliar = posterior.encoding.unfamiliar(values, posterior.placement.dtype)
     parts = [
         pl.DataFrame(added_columns(p, posterior.classes, level) | {"unfamiliar": _series(mask)})
-        for p, mask in posterior.predict_pieces(inputs, unfamiliar)
+        for p, mask in posterior.predict_pieces(values, unfamiliar)
     ]
     return beside(table, pl.concat(parts))
 

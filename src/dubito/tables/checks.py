@@ -1,4 +1,4 @@
-"""These checks look for outliers among a table's targets, and for a column that leaks them."""
+"""These checks compare a table's model with a line, and look for outliers and for leaks."""
 
 import math
 
@@ -8,12 +8,20 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dubito.checks import Check, judge
+from dubito.diagnostics import held_out_checks
 from dubito.predictive import Pointwise
 from dubito.tables.encoding import CategoryFeature, Encoding
 from dubito.tables.table import listed, quoted
 
 #: A column leaks if it leaves less than this share of the misses that chance would.
 _LEAK_OF_NUMBERS, _LEAK_OF_CLASSES = 0.001, 0.02
+
+
+def against_a_line(unseen: Pointwise, losses: Tensor) -> list[Check]:
+    """Check that the NLL is not clearly worse than a linear model's on the same rows."""
+    rival = held_out_checks.Baselines({"nll": losses}, name="a linear model")
+    remedy = "Leave --method out, or use --method linear or logistic."
+    return held_out_checks.against(unseen, rival, "linear_baseline", remedy)
 
 
 def outlier_mask(unseen: Pointwise) -> Tensor:
@@ -38,23 +46,23 @@ def outliers(unseen: Pointwise, lines: NDArray[np.int64], unit: str) -> list[Che
     if not len(worst):
         return []
     usual = nll.index_fill(0, worst, math.nan).nanmean().item()
-    numbers = ", ".join(map(str, sorted(lines[worst.numpy()].flat)))
+    numbers = ", ".join(map(str, np.unique(lines[worst.numpy()])))
     finding = f"The target on {unit}{'s' * (len(worst) > 1)} {numbers} is far from its prediction; "
     finding += f"the other rows' nll is {usual:.3g}."
     remedy = "Look for a typing error or a totals row. If there is none, rare misses can be large."
     return [judge("outliers", (nll[worst].max() - nll.median()).item(), finding, remedy, warn=True)]
 
 
-def leaks(encoding: Encoding, inputs: Tensor, targets: Tensor) -> list[Check]:
+def leaks(encoding: Encoding, values: Tensor, targets: Tensor) -> list[Check]:
     """Return a warning if one column nearly gives the target away, and otherwise no check.
 
-    The rows must come in a random order. They are sorted by the column, and each is predicted by
-    the next. A miss is a change of class, or the squared change in a number's rank.
+    The rows are sorted by the column, and each is predicted by the next. A miss is a change of class, or the squared change in a number's rank.
     """
     if len(encoding.features) < 2 or len(targets) < 30:
         return []
-    step = math.ceil(len(targets) / 5000)
-    inputs, targets = inputs[::step], targets[::step]
+    generator = torch.Generator().manual_seed(0)
+    sample = torch.randperm(len(targets), generator=generator)[:5000]
+    values, targets = values[sample].nan_to_num(math.inf), targets[sample]
     is_number = targets.is_floating_point()
     if is_number:
         targets = torch.searchsorted(targets.sort().values, targets.contiguous())
@@ -63,16 +71,14 @@ def leaks(encoding: Encoding, inputs: Tensor, targets: Tensor) -> list[Check]:
         changes = ordered.diff().double()
         return (changes.square() if is_number else changes != 0).sum().item()
 
-    shuffled = torch.randperm(len(targets), generator=torch.Generator().manual_seed(0))
+    shuffled = torch.randperm(len(targets), generator=generator)
     # Each border between two groups of equal targets costs a miss even in a perfect order.
     by_chance, borders = miss(targets[shuffled]), miss(targets.sort().values)
-    shares = {}
-    for feature, place in zip(encoding.features, encoding.places, strict=True):
-        encoded = inputs[:, place]
-        if isinstance(feature, CategoryFeature):
-            keys = encoded @ torch.arange(1.0, feature.width + 1)
-        else:
-            keys = encoded[:, 0] + (1e6 * encoded[:, 1] if feature.scale.has_gaps else 0)
+    shares, design = {}, encoding.design
+    for index, (feature, keys) in enumerate(zip(encoding.features, values.T, strict=True)):
+        if design and (index == design.group or getattr(feature, "time_input", None)):
+            continue  # The scores are for new groups and later times, which it cannot give away.
+        keys = keys.clamp_min(-1) + 1 if isinstance(feature, CategoryFeature) else keys
         ordered = targets[keys.argsort(stable=True)]
         shares[feature.name] = max(0, miss(ordered) - borders) / max(by_chance - borders, 1e-9)
         if isinstance(feature, CategoryFeature) and is_number:

@@ -2,53 +2,70 @@
 
 import functools
 import time
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from dubito.comparison.ranking import Comparison, MethodResult, attempt, ranked
 from dubito.runtime import Run
 from dubito.tables.encoding import Encoding, NumberOutcome
-from dubito.tables.fitting import Rows, fit_rows
-from dubito.tables.models.recipe import Recipe
-from dubito.tables.table import Table
+from dubito.tables.fitting import TablePlan
+from dubito.tables.models.recipe import EXACT, Recipe
+from dubito.tables.preparation import Prepared
+from dubito.tables.validation import Rows, fit_rows
 
 _CPU = torch.device("cpu")
 
 
 def default_methods(encoding: Encoding) -> list[str]:
-    is_number = isinstance(encoding.outcome, NumberOutcome)
-    return ["auto", "ensemble", "laplace", "linear" if is_number else "logistic"]
+    """Return the default, a linear model, and two other networks if they can model the rows."""
+    line = "linear" if isinstance(encoding.outcome, NumberOutcome) else "logistic"
+    design = encoding.design
+    is_independent = design is None or (design.time is None and design.group is None)
+    return ["auto", *["ensemble", "laplace"] * is_independent, line]
 
 
-def compare_table(
-    table: Table, encodings: Mapping[str, Encoding], effort: str, run: Run
-) -> Comparison:
-    """Fit each method with its encoding, and rank them. The table has only rows with a target."""
+def compare_table(prepared: Prepared, methods: Sequence[str], effort: str, run: Run) -> Comparison:
+    """Fit each method, and rank them on the rows that all of them held out."""
     tasks = {}
-    for method, encoding in encodings.items():
-        name = Recipe.resolved(method, len(table))
-        work = functools.partial(_fit, table, encoding, name, effort)
+    for method in methods:
+        name = Recipe.resolved(method, len(prepared.targets))
+        work = functools.partial(_fit, prepared, name, effort)
         tasks[name] = functools.partial(attempt, work), replace(run, label=f"{name}: ")
     outcomes = dict(zip(tasks, run.map(list(tasks.values()), _CPU), strict=True))
-    # All score the last rows of one order, but on a large table some score fewer.
-    results = {name: result for name, result in outcomes.items() if not isinstance(result, str)}
-    shared = min((len(result.values["nll"]) for result in results.values()), default=0)
-    for name, result in results.items():
-        values = {key: column[-shared:] for key, column in result.values.items()}
-        outcomes[name] = result._replace(values=values | {"row": torch.arange(shared).double()})
-    comparison = ranked(outcomes, lambda posterior: posterior.inner)
+    models: dict[str, Any] = {n: r.posterior for n, r in outcomes.items() if not isinstance(r, str)}
+    # All are judged on one kind of rows, and on a large table some score fewer of them.
+    kind = next((model.scored_on for model in models.values()), "")
+    scored = {name: model.held_out.scored[kind] for name, model in models.items()}
+    shared = min((lines for _, lines in scored.values()), key=len, default=[])
+    for name, (values, lines) in scored.items():
+        places = np.flatnonzero(np.isin(lines, shared))
+        places = places[lines[places].argsort(kind="stable")]
+        outcomes[name] = outcomes[name]._replace(values={k: v[places] for k, v in values.items()})  # type: ignore[union-attr]
+    # A stack has one encoding. The default's serves plain networks if theirs is its first part.
+    networks = [model for name, model in models.items() if name not in EXACT]
+    features = networks[-1].encoding.features if networks else ()
+    stackable = [model for model in networks if model.encoding.features == features]
+    comparison = ranked(outcomes, lambda m: m.inner if any(m is s for s in stackable) else m)
     if (stack := comparison.stacked) is None:
         return comparison
-    first: Any = results[next(iter(comparison.weights))].posterior
-    stacked = replace(first, inner=stack, checks=stack.checks, scores={}, held_out=None)
-    return replace(comparison, stacked=stacked)
+    used = [m for m in stackable if any(m.inner is member for member in stack.members)]  # type: ignore[attr-defined]
+    widest = max(used, key=lambda model: model.encoding.total_width)
+    columns = [
+        next(m.encoding.total_width for m in used if m.inner is inner) for inner in stack.members
+    ]  # type: ignore[attr-defined]
+    stack = replace(stack, columns=columns)  # type: ignore[call-arg]
+    blank = {"scores": {}, "other_scores": {}, "held_out": None}
+    return replace(comparison, stacked=replace(widest, inner=stack, checks=stack.checks, **blank))
 
 
-def _fit(table: Table, encoding: Encoding, method: str, effort: str, run: Run) -> MethodResult:
-    started, recipe = time.perf_counter(), Recipe.choose(len(table), encoding, method, effort)
-    model = fit_rows(Rows.of(table, encoding, recipe.splitter, run), recipe, run, _CPU)
+def _fit(prepared: Prepared, method: str, effort: str, run: Run) -> MethodResult:
+    started, (_, encoding, recipe, _) = time.perf_counter(), TablePlan.of(prepared, method, effort)
+    model = fit_rows(Rows.of(prepared, encoding, recipe, run), recipe, run, _CPU)
     assert model.held_out is not None
-    return MethodResult(model, model.held_out.values, time.perf_counter() - started)
+    return MethodResult(
+        model, model.held_out.scored[model.scored_on].values, time.perf_counter() - started
+    )

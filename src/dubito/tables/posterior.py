@@ -16,7 +16,8 @@ from dubito.posterior.base import NO_NOVELTY, DerivedPosterior
 from dubito.posterior.familiarity import Familiarity
 from dubito.predictive import Pointwise, Predictive
 from dubito.storage.codec import TRANSIENT
-from dubito.tables.encoding import CategoryFeature, ClassOutcome, Encoding
+from dubito.tables.encoding import CategoryFeature, ClassOutcome, Encoding, gaps, new_labels
+from dubito.tables.encoding.terms import is_missing
 from dubito.tables.io.reading import DEFAULT_OPTIONS, opened, read_table
 from dubito.tables.recognition import RowFilter, is_training_table
 from dubito.tables.table import ReadOptions, Table, quoted
@@ -40,16 +41,23 @@ class RowSample(NamedTuple):
         return cls(table.name, table.unit, table.lines, encoding.values(table))
 
 
+class ScoredRows(NamedTuple):
+    """These are the scores of some held-out rows, and the lines that the rows came from."""
+
+    values: Pointwise
+    lines: NDArray[np.int64]
+
+
 class HeldOut(NamedTuple):
     """This holds a fit's predictions of rows by draws that never saw them, for reports.
 
     Attributes:
-        values: The scores of the last rows in the fit's order.
-        sample: The very last of those rows.
+        scored: Each kind of such rows.
+        sample: Some of the kind that the model's `scores` are from.
         predictions: Returns the predictions of the sample, with their targets.
     """
 
-    values: Pointwise
+    scored: Mapping[str, ScoredRows]
     sample: RowSample
     predictions: Callable[[], Iterator[tuple[Predictive, Tensor]]]
 
@@ -65,6 +73,8 @@ class TablePosterior(DerivedPosterior):
         row_filter: Recognises a table of training rows, but no single row.
         scores: The scores of `evaluate`, on rows that the scored draws never saw, from before
             any calibration. They are empty for a stack, and for a model that Dubito 0.1 saved.
+        scored_on: What those rows were: "later" ones, those of "new groups", or "shuffled".
+        other_scores: By those words, the scores on any other kinds of rows.
         notices: What was skipped, set aside or assumed in reading. They may quote cells, so a
             file does not keep them.
     """
@@ -73,6 +83,8 @@ class TablePosterior(DerivedPosterior):
     encoding: Encoding
     row_filter: RowFilter | None = None
     scores: Mapping[str, float] = field(default_factory=dict)
+    scored_on: str = "shuffled"
+    other_scores: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
     notices: Sequence[str] = field(default=(), metadata=TRANSIENT)
     held_out: HeldOut | None = field(default=None, metadata=TRANSIENT)
 
@@ -98,11 +110,7 @@ class TablePosterior(DerivedPosterior):
         self._familiarity()
         values, dtype = self.arguments(inputs).args[0].detach(), self.placement.dtype
         pieces = values.split(self.encoding.rows_per_piece)
-        return (
-            torch.cat([self.encoding.encode(v, dtype)[1]["novelty"] for v in pieces])
-            .to(dtype)
-            .cpu()
-        )
+        return torch.cat([self.encoding.flags(v, dtype)["novelty"] for v in pieces]).to(dtype).cpu()
 
     def unfamiliar(self, inputs: Any, false_alarms: float | None = None) -> Tensor:
         """Return a mask `(rows,)` of the rows that are unlike the training data.
@@ -112,7 +120,7 @@ class TablePosterior(DerivedPosterior):
                 flags what `dubito predict` does, which is hardly any ordinary row.
         """
         values = self.arguments(inputs).args[0]
-        mask = self._encoded(values)[1]
+        mask = self.encoding.unfamiliar(values, self.placement.dtype)
         return mask if false_alarms is None else mask | super().unfamiliar(values, false_alarms)
 
     def novelty_limit(self, false_alarms: float) -> float:
@@ -162,11 +170,28 @@ class TablePosterior(DerivedPosterior):
         return Inputs((values.to(self.placement.device, torch.float64),), {})
 
     def encode(self, arguments: Inputs) -> tuple[Inputs, dict[str, Tensor]]:
-        inputs, flags = self.encoding.encode(arguments.args[0], self.placement.dtype)
-        return Inputs((inputs,), {}), flags
+        values = arguments.args[0]
+        return self.as_inputs(values), self.encoding.flags(values, self.placement.dtype)
+
+    def as_inputs(self, values: Tensor) -> Inputs:
+        """Return what `outputs` takes. Inputs must be finite, so the gaps go beside the values."""
+        values = values.to(self.placement.device)
+        is_gap = is_missing(values)
+        return Inputs((torch.where(is_gap, 0, values), is_gap), {})
 
     def outputs(self, inputs: Inputs) -> Outputs:
-        return self.inner.outputs(inputs.map_tensors(self.placement.put))
+        values, encoded, places = self.network_inputs(inputs)
+        outputs = self.inner.outputs(Inputs((encoded,), {}))
+        if not inputs.is_traced:
+            outputs = new_labels.apart(outputs, self.inner, self.encoding, values, encoded)
+        return gaps.gathered(outputs, places)
+
+    def network_inputs(self, inputs: Inputs) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Return the values with filled copies of rows, their encoding, and the copies' places."""
+        (values, is_gap), encoding = inputs.args, self.encoding
+        values, places = encoding.gap_filler(torch.where(is_gap, torch.nan, values))
+        encode = encoding.encode if inputs.is_traced or inputs.requires_grad else encoding.inputs
+        return values, encode(values, self.placement.dtype), places
 
     def distribution(self, outputs: Outputs) -> Predictive:
         return self.encoding.outcome.predictive(outputs, self.likelihood)
@@ -181,16 +206,19 @@ class TablePosterior(DerivedPosterior):
         return opened(source, self.encoding.names, options, self.encoding.labels)
 
     def input_batches(self, source: Any) -> Iterable[Inputs]:
-        return [Inputs((self._encoded(source)[0],), {})]
+        return [self.as_inputs(self.arguments(source).args[0].detach())]
 
-    def _encoded(self, source: Any) -> tuple[Tensor, Tensor]:
-        return self.encoding.inputs(self.arguments(source).args[0], self.placement.dtype)
-
-    def predict_pieces(self, inputs: Tensor, beside: Tensor) -> Iterator[tuple[Predictive, Tensor]]:
-        """Predict a few encoded rows at a time, and yield each piece with its rows of `beside`."""
-        rows = self.rows_per_piece(Inputs((inputs,), {}))
-        for piece, companion in zip(inputs.split(rows), beside.split(rows), strict=True):
-            yield self.predictive(self.outputs(Inputs((piece,), {}))), companion
+    def predict_pieces(self, values: Tensor, beside: Tensor) -> Iterator[tuple[Predictive, Tensor]]:
+        """Predict a few rows' values at a time, and yield each piece with its rows of `beside`."""
+        most = min(
+            self.rows_per_piece(self.as_inputs(values[:1])), 16 * self.encoding.rows_per_piece
+        )
+        costs = 1 + gaps.FILLINGS * self.encoding.gap_filler.has_gap(values).long()
+        sizes = ((costs.cumsum(0) - costs) // most).unique_consecutive(return_counts=True)[1]
+        for piece, other in zip(
+            *(t.split(sizes.tolist() or [0]) for t in (values, beside)), strict=True
+        ):
+            yield self.predictive(self.outputs(self.as_inputs(piece))), other
 
     def predictions(self, data: Any) -> Iterator[tuple[Predictive, Tensor]]:
         encoding, rows = self.encoding, 0
@@ -199,8 +227,8 @@ class TablePosterior(DerivedPosterior):
                 table = encoding.labelled(encoding.matched(table))
                 if len(table):
                     rows += len(table)
-                    inputs = encoding.inputs(table, self.placement.dtype)[0]
-                    yield from self.predict_pieces(inputs, encoding.outcome.targets(table))
+                    values, targets = encoding.values(table), encoding.outcome.targets(table)
+                    yield from self.predict_pieces(values, targets)
         if not rows:
             raise InputError(f"{table.name}: {quoted(encoding.outcome.name)} is empty.")
 

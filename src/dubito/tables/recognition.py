@@ -68,7 +68,7 @@ class RowFilter(Registered):
 def is_training_table(encoding: Encoding, known: RowFilter | None, table: Table) -> bool:
     """Tell whether the model was fitted to many of these rows, which all have a target."""
     values, outcome = encoding.values(table), encoding.outcome
-    inputs = encoding.inputs(values)[0]
+    inputs = encoding.inputs(values)
     are_many, are_all = known.compare(inputs) if known else (False, False)
     if are_many and not are_all:
         return True

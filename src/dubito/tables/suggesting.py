@@ -28,8 +28,8 @@ def suggest(
     index = None if goal == "learn" else _class_index(posterior.classes, label)
     # Every round of the tournament must measure improvement against the same value.
     if best is None and goal != "learn" and rule == "improvement":
-        inputs, unfamiliar = posterior.encoding.inputs(table, posterior.placement.dtype)
-        pieces = posterior.predict_pieces(inputs, unfamiliar)
+        values = posterior.encoding.values(table)
+        pieces = posterior.predict_pieces(values, values)
         means = torch.cat([p.mean if index is None else p.probs[:, index] for p, _ in pieces])
         best = decisions.value_to_beat(posterior, means, goal)
 

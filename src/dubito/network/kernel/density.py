@@ -65,7 +65,7 @@ class FusedDensity:
             if likelihood.noise_sd is not None:
                 sd = table.new_tensor(likelihood.noise_sd)
                 log_noise = sd.log().expand(mlp.width).contiguous()
-            elif likelihood.shared_noise and mlp.width > 1:
+            elif mlp.terms or (likelihood.shared_noise and mlp.width > 1):
                 return None
             else:
                 size += mlp.width
@@ -83,12 +83,14 @@ class FusedDensity:
     @property
     def steps_per_call(self) -> int:
         """Return the gradients in some 30 ms of one chain, so that bars move and Ctrl-C works."""
-        return math.ceil(2**28 / (self._rows_per_step * self.size))
+        return math.ceil(2**28 / self.work)
 
     @property
     def work(self) -> int:
         """Return a step's cost in multiply-adds, with an allowance for each row and each weight."""
-        return (self._rows_per_step + _OVERHEAD) * (self.size + _OVERHEAD)
+        looked_up = self.mlp.size - self.mlp.dense_size
+        dense = (self._rows_per_step + _OVERHEAD) * (self.size - looked_up + _OVERHEAD)
+        return dense + _OVERHEAD * looked_up
 
     @property
     def _rows_per_step(self) -> int:

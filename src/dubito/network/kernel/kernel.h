@@ -20,6 +20,23 @@ typedef struct {
     int64_t weight, bias; /* offsets into a position; bias is -1 if the layer has none */
 } Layer;
 
+/* Neighbouring weights with one log scale, which is counted from 1, or 0 for none. */
+typedef struct {
+    int64_t start, stop, scale;
+} Stretch;
+
+/* What an AdditiveNetwork has beside its layers. A row's inputs go on with its dense columns, its
+ * indices and their values. A position goes on with the coefficients and the log scales.
+ */
+typedef struct {
+    int64_t dense, look_ups;
+    int64_t locations, first, repeats; /* each location adds to `repeats` outputs */
+    int64_t coefficients, log_scales;  /* offsets into a position */
+    int64_t runs;
+    const Stretch *stretches; /* `runs` of them cover all weights */
+    const float *factors;
+} Terms;
+
 /* One call's work: a task per chain, each with one position of `size` floats. */
 typedef struct {
     int64_t variant, threads, chains, size;
@@ -27,6 +44,7 @@ typedef struct {
 
     int64_t depth;
     const Layer *layers;
+    const Terms *terms; /* or NULL */
     int64_t rows;
     const float *inputs;
 

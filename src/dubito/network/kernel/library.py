@@ -38,6 +38,16 @@ def _fields(kind: Any, *names: str) -> list[tuple[str, Any]]:
     return [(name, kind) for name in names]
 
 
+class Terms(ctypes.Structure):
+    """This describes what an `AdditiveNetwork` has beside its layers."""
+
+    _fields_ = (
+        *_fields(c_int64, "dense", "look_ups", "locations", "first", "repeats"),
+        *_fields(c_int64, "coefficients", "log_scales", "runs"),
+        *_fields(c_void_p, "stretches", "factors"),
+    )
+
+
 class Job(ctypes.Structure):
     """A job holds what all tasks share: the positions, network, data, likelihood and prior."""
 
@@ -45,7 +55,7 @@ class Job(ctypes.Structure):
         *_fields(c_int64, "variant", "threads", "chains", "size"),
         ("positions", c_void_p),
         ("depth", c_int64),
-        ("layers", c_void_p),
+        *_fields(c_void_p, "layers", "terms"),
         ("rows", c_int64),
         ("inputs", c_void_p),
         *_fields(c_int64, "likelihood", "target_columns"),

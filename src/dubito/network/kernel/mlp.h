@@ -1,39 +1,68 @@
 /* A whole network on all tiles: its outputs, and its log density with the gradient.
  *
- * Scratch memory holds, in this order: for each layer its values and its derivatives; one column
- * per output for the likelihood's derivative; and a vector of partial sums per parameter.
+ * Scratch memory holds, in this order: for each layer its values and its derivatives; with terms,
+ * their locations, and the weights with their multipliers and scales; one column per output for
+ * the likelihood's derivative; and a vector of partial sums per dense parameter.
  */
 
 INLINE int64_t tiles(const Job *job) { return (job->rows + TILE - 1) / TILE; }
 INLINE int64_t last_width(const Job *job) { return job->layers[job->depth - 1].outputs; }
 
-static size_t forward_floats(const Job *job) {
+/* A coefficient that is looked up has no vector of sums, so that labels cost no more than that. */
+INLINE int64_t dense_size(const Job *job) {
+    const Terms *terms = job->terms;
+    return terms ? terms->coefficients + terms->dense * terms->locations : job->size;
+}
+
+static size_t layer_floats(const Job *job) {
     size_t columns = 0;
     for (int64_t l = 0; l < job->depth; l++) columns += 2 * job->layers[l].outputs;
     return columns * TILE;
 }
 
+static size_t forward_floats(const Job *job) {
+    if (!job->terms) return layer_floats(job);
+    return layer_floats(job) + job->terms->locations * TILE + 3 * padded(job->size + 1);
+}
+
 static size_t density_floats(const Job *job) {
-    return forward_floats(job) + last_width(job) * TILE + padded(job->size * LANES);
+    return forward_floats(job) + last_width(job) * TILE + padded(dense_size(job) * LANES);
 }
 
 INLINE const Column *tile_inputs(const Job *job, int64_t tile) {
-    return (const Column *)job->inputs + tile * job->layers[0].inputs;
+    int64_t beside = job->terms ? job->terms->dense + 2 * job->terms->look_ups : 0;
+    return (const Column *)job->inputs + tile * (job->layers[0].inputs + beside);
+}
+
+INLINE const Column *term_inputs(const Job *job, int64_t tile) {
+    return tile_inputs(job, tile) + job->layers[0].inputs;
+}
+
+/* The weights at a position. With terms, their multipliers follow them in the scratch memory. */
+static const float *weights_at(const Job *job, const float *position, float *scratch) {
+    if (!job->terms) return position;
+    size_t n = padded(job->size + 1);
+    float *weights = scratch + layer_floats(job) + job->terms->locations * TILE;
+    apply_scales(job->terms, job->size, position, weights + n, weights, weights + 2 * n);
+    return weights;
 }
 
 /* Returns the last layer's values. */
-static Column *forward(const Job *job, const float *position, int64_t tile, Column *values) {
+static Column *forward(const Job *job, const float *weights, int64_t tile, Column *values) {
     const Column *in = tile_inputs(job, tile);
     for (const Layer *layer = job->layers;; layer++) {
-        layer_forward(layer, position, in, values, values + layer->outputs);
-        if (layer == job->layers + job->depth - 1) return values;
+        layer_forward(layer, weights, in, values, values + layer->outputs);
+        if (layer == job->layers + job->depth - 1) break;
         in = values;
         values += 2 * layer->outputs;
     }
+    if (job->terms)
+        add_terms(job->terms, weights, term_inputs(job, tile), values + 2 * last_width(job), values);
+    return values;
 }
 
 /* Each layer's delta overwrites its derivatives, which nothing reads afterwards. */
-static void backward(const Job *job, const float *position, int64_t tile, Column *values,
+static void backward(const Job *job, const float *weights, int64_t tile, Column *values,
                      Column *delta, vec *sums) {
     const Layer *layer = job->layers + job->depth - 1;
     if (layer->activation != IDENTITY)
@@ -43,7 +72,7 @@ static void backward(const Job *job, const float *position, int64_t tile, Column
         values -= 2 * layer->inputs;
         Column *derivative = values + layer->inputs;
         layer_gradient(layer, delta, values, sums);
-        layer_backward(layer, position, delta,
+        layer_backward(layer, weights, delta,
                        layer[-1].activation == IDENTITY ? NULL : derivative, derivative);
         delta = derivative;
     }
@@ -61,23 +90,31 @@ static double log_density_at(const Job *job, int64_t chain, int64_t step, const 
                              float *gradient, float *scratch) {
     Column *delta = (Column *)(scratch + forward_floats(job));
     vec *sums = (vec *)(delta + last_width(job));
-    memset(sums, 0, job->size * sizeof(vec));
+    const float *weights = weights_at(job, position, scratch);
+    int64_t dense = dense_size(job);
+    memset(sums, 0, dense * sizeof(vec));
+    memset(gradient + dense, 0, (job->size - dense) * sizeof(float));
 
     double value = 0;
     int64_t count = job->batches ? job->batch_tiles : tiles(job);
     for (int64_t index = 0; index < count; index++) {
         int64_t tile = job->batches ? job->batches[step * count + index] : index;
-        const float *weights = job->row_weights + chain * job->row_weight_stride + tile * TILE;
-        if (all_zero(weights)) continue;
+        const float *counts = job->row_weights + chain * job->row_weight_stride + tile * TILE;
+        if (all_zero(counts)) continue;
         const Column *y = (const Column *)job->targets + tile * job->target_columns;
-        Column *out = forward(job, position, tile, (Column *)scratch);
-        value += tile_likelihood(job, position, out, y, (const vec *)weights, delta, sums);
-        backward(job, position, tile, out, delta, sums);
+        Column *out = forward(job, weights, tile, (Column *)scratch);
+        value += tile_likelihood(job, position, out, y, (const vec *)counts, delta, sums);
+        if (job->terms)
+            terms_gradient(job->terms, delta, term_inputs(job, tile), out + 2 * last_width(job),
+                           sums, gradient);
+        backward(job, weights, tile, out, delta, sums);
     }
 
     double whole = job->likelihood_scale * (job->batches ? (double)tiles(job) / count : 1);
     float scale = whole;
-    for (int64_t i = 0; i < job->size; i++) gradient[i] = scale * lane_sum(sums[i]);
+    for (int64_t i = 0; i < dense; i++) gradient[i] = scale * lane_sum(sums[i]);
+    for (int64_t i = dense; i < job->size; i++) gradient[i] *= scale;
+    if (job->terms) pull_back_scales(job->terms, weights + padded(job->size + 1), weights, gradient);
     value *= whole;
     if (!job->prior_precision) return value;
     for (int64_t i = 0; i < job->size; i++) {
@@ -98,8 +135,9 @@ static double log_density(const Job *job, int64_t chain, const float *position, 
 static void outputs_task(const Job *job, const void *arguments, int64_t chain, float *scratch) {
     int64_t width = last_width(job);
     float *result = (float *)arguments + chain * job->rows * width;
+    const float *weights = weights_at(job, job->positions + chain * job->size, scratch);
     for (int64_t tile = 0; tile < tiles(job); tile++) {
-        const Column *out = forward(job, job->positions + chain * job->size, tile, (Column *)scratch);
+        const Column *out = forward(job, weights, tile, (Column *)scratch);
         for (int64_t row = 0; row < TILE && tile * TILE + row < job->rows; row++)
             for (int64_t j = 0; j < width; j++) *result++ = ((const float *)out[j])[row];
     }

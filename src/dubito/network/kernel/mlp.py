@@ -1,12 +1,14 @@
 """This module recognises a plain MLP, and describes it to the kernel."""
 
+import ctypes
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 
 from dubito.data import Inputs
+from dubito.network.additive import AdditiveNetwork
 from dubito.network.kernel import library
 from dubito.network.kernel.library import address
 from dubito.network.layout import ParameterLayout
@@ -16,6 +18,28 @@ _ACTIVATIONS: dict[type, str] = {nn.ReLU: "relu", nn.SiLU: "silu", nn.Tanh: "tan
 _NO_OPS = (nn.Identity, nn.Dropout, nn.Flatten)
 #: Starting a thread costs as much as some million multiply-adds.
 _WORK_PER_THREAD = 2**21
+
+
+class TermLayout:
+    """This holds an `AdditiveNetwork`'s terms as kernel.h has them, and keeps their memory."""
+
+    def __init__(self, module: AdditiveNetwork) -> None:
+        scales, lengths = module.scale_of.unique_consecutive(return_counts=True)
+        stops = lengths.cumsum(0)
+        self._stretches = torch.stack([stops - lengths, stops, scales], 1)
+        self._factors = module.factors.clone()
+        self.columns = module.dense + 2 * module.look_ups
+        self.dense_size = module.layer_weights + module.dense * module.locations.count
+        self.struct = library.Terms(
+            module.dense,
+            module.look_ups,
+            *module.locations,
+            coefficients=module.layer_weights,
+            log_scales=len(self._factors),
+            runs=len(stops),
+            stretches=address(self._stretches, torch.int64),
+            factors=address(self._factors),
+        )
 
 
 @dataclass(frozen=True)
@@ -32,6 +56,7 @@ class Mlp:
     layers: Tensor
     size: int
     variant: str
+    terms: TermLayout | None = None
 
     @classmethod
     def recognise(cls, module: nn.Module, layout: ParameterLayout) -> "Mlp | None":
@@ -39,6 +64,9 @@ class Mlp:
         variant = library.variant()
         if variant is None or any(p.dtype != torch.float32 for p in module.parameters()):
             return None
+        if type(module) is AdditiveNetwork:
+            mlp = cls.recognise(module.layers, ParameterLayout(module.layers))
+            return mlp and replace(mlp, size=layout.size, terms=TermLayout(module))
         parameters = dict(module.named_parameters())
         offsets = {id(parameters[name]): part.start for name, part in layout.slices.items()}
         layers: list[list[int]] = []
@@ -64,13 +92,19 @@ class Mlp:
         """Return the number of outputs."""
         return int(self.layers[-1, 1])
 
+    @property
+    def dense_size(self) -> int:
+        """Return the number of weights that every row uses, which leaves out those looked up."""
+        return self.terms.dense_size if self.terms else self.size
+
     def table(self, inputs: Inputs) -> Tensor | None:
         """Return the inputs as `(rows, features)` if that is what they are, and otherwise None."""
         if inputs.kwargs or len(inputs.args) != 1 or not isinstance(inputs.args[0], Tensor):
             return None
         table = inputs.args[0]
         plain = table.dtype == torch.float32 and table.is_cpu and table.layout == torch.strided
-        return table if plain and table.shape[1:] == (int(self.layers[0, 0]),) else None
+        columns = int(self.layers[0, 0]) + (self.terms.columns if self.terms else 0)
+        return table if plain and table.shape[1:] == (columns,) else None
 
     def job(
         self, positions: Tensor, tiles: Tensor, rows: int, threads: int, steps: int = 1
@@ -81,12 +115,15 @@ class Mlp:
             raise TypeError(f"positions have {size} entries, and the network has {self.size}")
         return library.Job(
             variant=library.VARIANTS.index(self.variant),
-            threads=min(threads, 1 + chains * steps * rows * size // _WORK_PER_THREAD),
+            threads=min(
+                threads, 1 + chains * steps * (rows * self.dense_size + size) // _WORK_PER_THREAD
+            ),
             chains=chains,
             size=size,
             positions=address(positions),
             depth=len(self.layers),
             layers=address(self.layers, torch.int64),
+            terms=self.terms and ctypes.addressof(self.terms.struct),
             rows=rows,
             inputs=address(tiles),
         )
@@ -101,7 +138,7 @@ class Mlp:
 
 
 def has_only_mlp_layers(module: nn.Module) -> bool:
-    supported = (nn.Linear, *_ACTIVATIONS, *_NO_OPS)
+    supported = (nn.Linear, *_ACTIVATIONS, *_NO_OPS, AdditiveNetwork, nn.ParameterDict)
     return all(type(part) in supported or _is_sequence(part) for part in module.modules())
 
 

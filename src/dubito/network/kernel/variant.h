@@ -8,6 +8,8 @@
 
 #include "layers.h"
 #include "likelihoods.h"
+#include "terms.h"
+
 #include "mlp.h"
 #include "noise.h"
 

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import numpy as np
 import polars as pl
-from numpy.typing import NDArray
 
 from dubito.errors import InputError
 from dubito.tables.encoding import features
@@ -15,8 +14,10 @@ from dubito.tables.parsing import dates, labels, numbers
 from dubito.tables.parsing.numbers import Values
 from dubito.tables.table import Table
 
-#: Each category is an input, so their number is capped. The cap grows with the rows, within bounds.
+#: Each indicator is an input, so their number is capped. The cap grows with the rows, within bounds.
 _MIN_CATEGORIES, _MAX_CATEGORIES, _ROWS_PER_CATEGORY = 50, 200, 200
+#: From so many labels on, a column's effects are looked up, and it may name the rows' groups.
+MANY_LABELS = 20
 #: A label with fewer rows than this may well be one person's. Five is k-anonymity's usual floor.
 ANONYMOUS_ROWS = 5
 _IDENTIFIER = re.compile(
@@ -46,7 +47,7 @@ def learn_feature(table: Table, name: str, targets: Values, *, keep: bool) -> Fe
     if not heading and 2 * (table.column(name) != "").sum() < len(table) and not keep:
         return "it has no heading and few cells, as a note has; --keep uses it anyway"
     if column.dtype == pl.Categorical:
-        return _learn_labels(table, name, targets, keep)
+        return learn_labels(table, name, targets, keep)
     if dates.holds_dates(table, name):
         return _learn_dates(table, name)
     if numbers.holds_numbers(table, name):
@@ -54,7 +55,7 @@ def learn_feature(table: Table, name: str, targets: Values, *, keep: bool) -> Fe
             values, number_format = numbers.read(table, name)
         except InputError:
             if _IDENTIFIER.search(name):
-                return _learn_labels(table, name, targets, keep)
+                return learn_labels(table, name, targets, keep)
             raise
         present = values[~np.isnan(values)]
         if not keep and (present % 1 == 0).all():
@@ -62,14 +63,14 @@ def learn_feature(table: Table, name: str, targets: Values, *, keep: bool) -> Fe
             if is_index or (_COUNTER.fullmatch(heading) and _counts_rows(values)):
                 return "it only counts the rows; --keep uses it anyway"
             if _IDENTIFIER.search(name) or _has_leading_zeros(column):
-                return _learn_labels(table, name, targets, keep)
+                return learn_labels(table, name, targets, keep)
         if present.min() == present.max() and len(present) == len(values):
             return "it has one value"
         is_boolean = False
     elif labels.are_truths(text := table.column(name)):
         values, number_format, is_boolean = labels.truth_values(text), numbers.NumberFormat(), True
     else:
-        return _learn_labels(table, name, targets, keep)
+        return learn_labels(table, name, targets, keep)
     scale = features.Standardiser.of(values)
     return NumberFeature(name=name, scale=scale, number_format=number_format, is_boolean=is_boolean)
 
@@ -95,43 +96,53 @@ def _learn_dates(table: Table, name: str) -> DateFeature | str:
     return DateFeature(name=name, scale=scale, order=order, cycles=cycles, utc_offset=utc_offset)
 
 
-def _learn_labels(table: Table, name: str, targets: Values, keep: bool) -> CategoryFeature | str:
-    """Encode the commonest labels that repeat, unless the column is names or free text.
+def learn_labels(table: Table, name: str, targets: Values, keep: bool) -> CategoryFeature | str:
+    """Encode the labels, unless the column is names or free text.
 
-    New labels are expected later if over 5% of the rows have none of the common ones.
+    A label that occurs once is kept only where such labels are usual, and then as a hash. New
+    labels are expected later if over 5% of the rows have one of their own.
     """
     keys = labels.grouped(table, name, targets).alias("key")
     counts = keys.value_counts().sort(["count", "key"], descending=[True, False])
     if len(counts) == 1:
         return "it has one value, letter case aside" if keys[0] else "it is empty"
-    most = min(_MAX_CATEGORIES, max(_MIN_CATEGORIES, len(keys) // _ROWS_PER_CATEGORY))
-    common = counts.filter(pl.col("count") > 1).head(most)
-    filled = keys.filter(keys != "")
-    if not len(common) or (not keep and len(counts) > max(_MIN_CATEGORIES, len(filled) / 2)):
+    repeated = counts.filter(pl.col("count") > 1)
+    filled, singles = keys.filter(keys != ""), len(counts) - len(repeated)
+    if not len(repeated) or (
+        not keep and len(counts) > _MIN_CATEGORIES and singles > len(filled) / 2
+    ):
         if (filled.head(1000).str.count_matches(" ") >= 5).sum() > min(1000, len(filled)) / 2:
             return "it is free text"
         advice = "; --keep uses it anyway" if numbers.holds_numbers(table, name) else ""
         return f"most of its values differ, as names and identifiers do{advice}"
-    first = keys.is_first_distinct() & keys.is_in(common["key"].implode())
-    spelled = dict(zip(keys.filter(first), table.column(name).filter(first), strict=True))
-    is_declared = table.raw(name).dtype == pl.Categorical
-    spellings = [
-        key and (spelled[key] if is_declared else spelled[key].strip()) for key in common["key"]
-    ]
+    is_declared, first = table.raw(name).dtype == pl.Categorical, keys.is_first_distinct()
+    text = table.column(name).filter(first)
+    spelled = counts["key"].replace_strict(
+        keys.filter(first), text if is_declared else text.str.strip_chars(), return_dtype=pl.String
+    )
+    known = counts.with_columns(spelling=spelled.set(counts["key"] == "", ""))
+    most = min(_MAX_CATEGORIES, max(_MIN_CATEGORIES, len(keys) // _ROWS_PER_CATEGORY))
+    expects_new = singles > 0.05 * len(keys)
+    is_personal = _may_be_people(name, known.head(len(repeated)))
+    if len(counts) >= MANY_LABELS and (is_personal or expects_new):
+        is_personal = is_personal or singles > 0
+    else:
+        known = known.head(len(repeated))
     feature = CategoryFeature(
         name=name,
-        categories=tuple(labels.known_keys(spellings, exact=is_declared)),
-        spellings=tuple(spellings),
-        expects_new=common["count"].sum() < 0.95 * len(keys),
+        categories=tuple(labels.known_keys(known["spelling"].to_list(), exact=is_declared)),
+        spellings=tuple(known["spelling"]),
+        expects_new=expects_new,
         is_declared=is_declared,
+        indicators=min(most, len(repeated)),
     )
-    labelled = common.with_columns(spelling=pl.Series(spellings)).filter(pl.col("key") != "")
-    is_personal = _may_be_people(name, labelled["spelling"], labelled["count"].to_numpy())
     return _hashed(feature, counts) if is_personal else feature
 
 
-def _may_be_people(name: str, spellings: pl.Series, rows: NDArray[np.int64]) -> bool:
+def _may_be_people(name: str, known: pl.DataFrame) -> bool:
     """Tell whether labels with so many rows each may be people's, by their number or their look."""
+    known = known.filter(pl.col("key") != "")
+    spellings, rows = known["spelling"], known["count"].to_numpy()
     if not len(rows):
         return False
     is_rare, is_named = rows < ANONYMOUS_ROWS, _PERSONAL.search(name)
@@ -150,8 +161,9 @@ def _hashed(feature: CategoryFeature, counts: pl.DataFrame) -> CategoryFeature:
     """
     salt = hashlib.sha256(repr((feature.name, counts.rows())).encode()).hexdigest()[:32]
     pairs = zip(feature.categories, feature.spellings, strict=True)
-    hashes = sorted((labels.hashed(salt, key), labels.hashed(salt, text)) for key, text in pairs)
-    categories, spellings = zip(*hashes, strict=True)
+    hashes = [(labels.hashed(salt, key), labels.hashed(salt, text)) for key, text in pairs]
+    ranked = sorted(zip(-counts["count"].cast(pl.Int64), hashes, strict=False))
+    categories, spellings = zip(*(pair for _, pair in ranked), strict=True)
     return replace(feature, categories=categories, spellings=spellings, salt=salt)
 
 

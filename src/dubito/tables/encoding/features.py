@@ -4,7 +4,7 @@ Its `terms` are inputs of the network. Its `flags` are true for values unlike an
 """
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 import torch
@@ -19,6 +19,8 @@ from dubito.tables.table import DateOrder, Table
 #: A value is unfamiliar beyond this share of the training range, which new rows often just pass.
 _MARGIN = 0.1
 PERIODS = {"year": 365.2425, "week": 7.0, "day": 1.0}
+#: How the network sees a column that runs with the time: not at all, or held at its range's ends.
+TimeInput = Literal["hidden", "held"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,16 +61,22 @@ class Standardiser(Registered):
             mean=mean, sd=sd, median=median, low=low, high=high, has_gaps=has_gaps, knee=knee
         )
 
-    def terms(self) -> list[Term]:
+    def terms(self, time_input: TimeInput | None = None) -> list[Term]:
         constants = self.median, self.mean, self.sd
         value = Term(terms.standardised, constants)
         if self.knee:
             value = Term(terms.asinh_standardised, (*constants, self.knee))
+        if time_input == "held" and self.low < self.high:
+            return [Term(terms.held, (self.low, self.high))]
+        if time_input:
+            return []
         return [value, Term(terms.is_missing)] if self.has_gaps else [value]
 
-    def flags(self) -> list[Term]:
+    def flags(self, time_input: TimeInput | None = None) -> list[Term]:
+        """Return the tests of a value. A forecast may go as far ahead as the data go back."""
         margin = _MARGIN * (self.high - self.low)
-        outside = Term(terms.is_outside, (self.low - margin, self.high + margin))
+        ahead = self.high - self.low if time_input else margin
+        outside = Term(terms.is_outside, (self.low - margin, self.high + ahead))
         return [outside] if self.has_gaps else [outside, Term(terms.is_missing)]
 
 
@@ -86,6 +94,7 @@ class NumberFeature(Registered):
     number_format: NumberFormat
     point_masses: tuple[float, ...] = ()
     is_boolean: bool = False
+    time_input: TimeInput | None = None
 
     def read(self, table: Table) -> Values:
         """Return the values. Truth words count as 1 and 0 wherever training ran from 0 to 1."""
@@ -101,10 +110,11 @@ class NumberFeature(Registered):
         return _in_training_units(table, self, values, number_format)
 
     def terms(self) -> list[Term]:
-        return self.scale.terms() + [Term(torch.eq, (value,)) for value in self.point_masses]
+        masses = () if self.time_input else self.point_masses
+        return self.scale.terms(self.time_input) + [Term(torch.eq, (value,)) for value in masses]
 
     def flags(self) -> list[Term]:
-        return self.scale.flags()
+        return self.scale.flags(self.time_input)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,6 +132,7 @@ class DateFeature(Registered):
     order: DateOrder | None
     cycles: tuple[str, ...]
     utc_offset: float | None = None
+    time_input: TimeInput | None = None
 
     @property
     def date_format(self) -> dates.DateFormat:
@@ -134,19 +145,19 @@ class DateFeature(Registered):
     def terms(self) -> list[Term]:
         # Instants are the same in any zone. But with no hour, each stands for a local day.
         offset = 0 if "day" in self.cycles else self.utc_offset or 0
-        chosen = self.scale.terms()
+        chosen = self.scale.terms(self.time_input)
         for cycle in self.cycles:
             chosen += [Term(wave, (PERIODS[cycle],)) for wave in (terms.sine, terms.cosine)]
             chosen += [Term(terms.is_weekend, (offset / 24,))] * (cycle == "week")
         return chosen
 
     def flags(self) -> list[Term]:
-        return self.scale.flags()
+        return self.scale.flags(self.time_input)
 
 
 @dataclass(frozen=True, kw_only=True)
 class CategoryFeature(Registered):
-    """A category feature has one indicator for each common label, and none for the others.
+    """A category feature knows its labels by their codes, which are lowest for the commonest.
 
     A gap counts as a label.
 
@@ -156,6 +167,8 @@ class CategoryFeature(Registered):
         expects_new: Many training rows had a label of their own, so a new one is no surprise.
         is_declared: The labels were a frame's categories, so their letter case matters.
         salt: If the labels could be people's, the keys and spellings are hashed with this.
+        indicators: So many labels are inputs of the network. None means all.
+        is_read: Rows to predict have this column. Otherwise each has a new label.
     """
 
     name: str
@@ -164,22 +177,28 @@ class CategoryFeature(Registered):
     expects_new: bool = False
     is_declared: bool = False
     salt: str | None = None
+    indicators: int | None = None
+    is_read: bool = True
 
     @property
-    def width(self) -> int:
+    def count(self) -> int:
         return len(self.categories)
 
     def read(self, table: Table) -> Values:
-        """Return each cell's index among the categories, or -1."""
+        """Return each cell's index among the categories. A new label has a negative code."""
+        if not self.is_read:
+            return np.full(len(table), -1.0)
         known = self.spellings, self.categories
         codes = labels.codes(table.raw(self.name), *known, exact=self.is_declared, salt=self.salt)
+        if len(new := np.flatnonzero(codes < 0)):
+            codes[new] = -1 - labels.checksums(table.raw(self.name).gather(new))
         return codes.astype(np.float64)
 
     def terms(self) -> list[Term]:
-        return [Term(torch.eq, (code,)) for code in range(self.width)]
+        return [Term(torch.eq, (code,)) for code in range(self.count)[: self.indicators]]
 
     def flags(self) -> list[Term]:
-        outside = Term(terms.is_outside, (-1 if self.expects_new else 0, self.width - 1))
+        outside = Term(terms.is_outside, (-1e30 if self.expects_new else 0, self.count - 1))
         return [outside, Term(terms.is_missing)]
 
 

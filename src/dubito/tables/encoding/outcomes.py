@@ -32,8 +32,9 @@ _MIN_TRANSFORM_GAIN = 0.2
 _COMPONENTS, _MIXED_ROWS, _MIXED_VALUES = 3, 2000, 100
 #: It is one from fewer rows if this share of them have one value, among enough distinct values.
 _SPIKED_ROWS, _SPIKE_SHARE, _SPIKED_VALUES = 100, 0.1, 30
-#: Under a transform, no Gaussian's mean is more than so many times the largest training value.
-_MAX_OVERSHOOT = 3
+#: Under a transform, no Gaussian's mean is more than so many times the largest plausible value,
+#: which lies so many sds beyond the draws' mean, if the training values do not go further.
+_MAX_OVERSHOOT, _PLAUSIBLE_SDS = 3, 2
 #: No sd or knee is finer than this, so that its square and a target's ratio to it fit in float64.
 _FINEST = 1e-150
 
@@ -52,6 +53,7 @@ class NumberOutcome(Registered):
         max_abs: The largest magnitude of a transformed value.
         extremes: The least and the greatest value, in the target's units.
         components: The number of Gaussians that each draw predicts.
+        extrapolates: Values beyond the training range can be plausible, as under a linear term.
     """
 
     name: str
@@ -65,6 +67,7 @@ class NumberOutcome(Registered):
     number_format: NumberFormat
     transform: AsinhTransform | None = None
     components: int = 1
+    extrapolates: bool = False
 
     @property
     def width(self) -> int:
@@ -102,7 +105,7 @@ class NumberOutcome(Registered):
     def predictive(self, outputs: Outputs, likelihood: Any) -> Predictive:
         """Return the distribution in the target's units, given the standardised outputs."""
         if not isinstance(likelihood, Gaussian):
-            return Predictive(outputs.draws.double(), _InTargetUnits(self))
+            return Predictive(self._without_strays(outputs.draws.double()), _InTargetUnits(self))
         # An exact model has one noise level and Gaussian outputs, and both are simply rescaled.
         assert outputs.latent is not None
         mean, variance = outputs.latent.unbind(-1)
@@ -110,6 +113,27 @@ class NumberOutcome(Registered):
         latent = torch.stack([mean, saturated(self.sd**2 * variance, LARGEST**2)], -1)
         noise = Gaussian(noise_sd=np.multiply(self.sd, likelihood.noise_sd or 0).item())
         return Predictive(draws, noise, latent=latent)
+
+    def _without_strays(self, outputs: Tensor) -> Tensor:
+        """Pull back the means of the few draws that would swamp all others under the transform."""
+        if not self.transform:
+            return outputs
+        parts: Any = self.likelihood.distribution(outputs)
+        shift, sd = (exact_constant(v, outputs) for v in (self.mean / self.sd, self.sd))
+        loc, scale = sd * (shift + parts.loc), sd * parts.scale
+        plausible = exact_constant(self.max_abs, outputs)
+        if self.extrapolates:
+            means = loc if self.components == 1 else loc * parts.log_shares.exp()
+            means = means.sum(-1, keepdim=True)
+            centre = means.mean(0)
+            spread = (means - centre).square().mean(0).clamp_min(1e-20).sqrt()
+            largest = exact_constant(math.log(LARGEST) - math.log(self.transform.knee), outputs)
+            plausible = (centre.abs() + _PLAUSIBLE_SDS * spread).maximum(plausible).minimum(largest)
+        log_mean_to_median = scale.clamp_max(MAX_MOMENT_SCALE).square() / 2
+        overshoot = exact_constant(math.log(_MAX_OVERSHOOT), outputs)
+        limit = (plausible + overshoot - log_mean_to_median).clamp_min(0)
+        means = loc.clamp(-limit, limit) / sd - shift
+        return torch.cat([means, outputs[..., self.components :]], -1)
 
 
 @dataclass(frozen=True)
@@ -125,11 +149,6 @@ class _InTargetUnits(Likelihood):
         # The shift is made in standard units, since onnxruntime drops a term that is 0 in float32.
         shift, sd = (exact_constant(v, outputs) for v in (outcome.mean / outcome.sd, outcome.sd))
         loc, scale = saturated(sd * (shift + distribution.loc)), sd * distribution.scale
-        if outcome.transform:  # Or one draw that strays would swamp the mean of all.
-            log_mean_to_median = scale.clamp_max(MAX_MOMENT_SCALE).square() / 2
-            highest = exact_constant(outcome.max_abs + math.log(_MAX_OVERSHOOT), outputs)
-            limit = (highest - log_mean_to_median).clamp_min(0)
-            loc = loc.clamp(-limit, limit)
         if isinstance(distribution, TransformedMixture):
             return TransformedMixture(loc, scale, distribution.log_shares, outcome.transform)
         if outcome.transform:
@@ -139,10 +158,15 @@ class _InTargetUnits(Likelihood):
 
 @dataclass(frozen=True, kw_only=True)
 class ClassOutcome(Registered):
-    """The network predicts a logit for each class, in the order of `classes`."""
+    """The network predicts a logit for each class, in the order of `classes`.
+
+    Attributes:
+        log_repeats: Adds to each logit what its class lost when copies of rows were left out.
+    """
 
     name: str
     classes: tuple[str, ...]
+    log_repeats: tuple[float, ...] = ()
 
     @property
     def width(self) -> int:
@@ -174,21 +198,18 @@ class ClassOutcome(Registered):
         return targets
 
     def predictive(self, outputs: Outputs, likelihood: Any) -> Predictive:
-        return Predictive(outputs.draws.double(), self.likelihood)
+        logits = outputs.draws.double()
+        logits = logits + logits.new_tensor(self.log_repeats) if self.log_repeats else logits
+        return Predictive(logits, self.likelihood)
 
 
 Outcome = NumberOutcome | ClassOutcome
 
 
-def learn_outcome(
-    table: Table, name: str, task: Task | None, *, plain: bool = False
-) -> tuple[Outcome, list[str]]:
+def learn_outcome(table: Table, name: str, task: Task | None) -> tuple[Outcome, list[str]]:
     """Return the encoding of the target column, and notices.
 
     Unless `task` decides, text and two-valued columns are classes, and other numbers are not.
-
-    Args:
-        plain: The noise is to be one Gaussian in the target's own units.
     """
     if task == "classification":
         return _learn_classes(table, name, must_repeat=False), []
@@ -202,7 +223,7 @@ def learn_outcome(
     values, number_format = numbers.read(table, name)
     _require_no_total(table, name, values)
     values = values[~np.isnan(values)]
-    distinct, counts = np.unique(values, return_counts=True)
+    distinct = np.unique(values)
     _require_variety(table, name, len(distinct))
     if task is None and len(distinct) == 2:
         return _learn_classes(table, name, must_repeat=True), []
@@ -215,8 +236,21 @@ def learn_outcome(
     if values.std() == 0:
         raise InputError(f"{table.name}: the values of {quoted(name)} are too small. Rescale them.")
     step = float(np.diff(distinct).min())
-    transform = None if plain or len(distinct) <= _FEW_VALUES else _choose_transform(values, step)
-    outcome = _number_outcome(name, values, step, number_format, transform)
+    transform = None if len(distinct) <= _FEW_VALUES else _choose_transform(values, step)
+    return number_outcome(name, values, number_format, transform), notices
+
+
+def number_outcome(
+    name: str,
+    values: Values,
+    written: NumberFormat,
+    transform: AsinhTransform | None,
+    *,
+    plain: bool = False,
+) -> NumberOutcome:
+    """Return the outcome for these values under a transform. With `plain` it has one Gaussian."""
+    distinct, counts = np.unique(values, return_counts=True)
+    outcome = _gaussian_outcome(name, values, float(np.diff(distinct).min()), written, transform)
     has_spike = counts.max() > _SPIKE_SHARE * len(values) and len(values) >= _SPIKED_ROWS
     if has_spike and len(distinct) > _SPIKED_VALUES and not plain:
         # The mixture's peak there has no width but this, and a narrow one would stall the sampler.
@@ -226,7 +260,7 @@ def learn_outcome(
         outcome = replace(outcome, components=_COMPONENTS)
     if transform and outcome.components > 1:  # Together they can still spread as far.
         outcome = replace(outcome, max_sd=max(outcome.max_sd / 2, 2 * outcome.min_sd))
-    return outcome, notices
+    return outcome
 
 
 def _require_no_total(table: Table, name: str, values: Values) -> None:
@@ -241,7 +275,7 @@ def _require_no_total(table: Table, name: str, values: Values) -> None:
             raise table.fault(name, np.arange(len(values)) == present[-1], complaint)
 
 
-def _number_outcome(
+def _gaussian_outcome(
     name: str, values: Values, step: float, written: NumberFormat, transform: AsinhTransform | None
 ) -> NumberOutcome:
     """Return the outcome with one Gaussian, whose noise is bounded by the grid and the range."""

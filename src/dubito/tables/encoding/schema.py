@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,8 +12,10 @@ from torch import Tensor
 
 from dubito.errors import InputError
 from dubito.registry import Registered
-from dubito.tables.encoding.columns import learn_feature
+from dubito.tables.encoding.columns import learn_feature, learn_labels
+from dubito.tables.encoding.design import Design, DesignMatrix, Layout
 from dubito.tables.encoding.features import CategoryFeature, DateFeature, Feature, NumberFeature
+from dubito.tables.encoding.gaps import GapFiller, precision_of
 from dubito.tables.encoding.notices import about_labels, about_set_aside
 from dubito.tables.encoding.novelty import Novelty
 from dubito.tables.encoding.outcomes import ClassOutcome, Outcome, Task, learn_outcome
@@ -37,6 +39,8 @@ class Encoding(Registered):
     Attributes:
         columns: The names of all the training table's columns, in order.
         set_aside: The name and the reason, for each column that is neither an input nor the target.
+        design: The terms beside the network, whose columns follow the network's inputs.
+        precision: Of the standardised numbers and dates, for filling new gaps.
     """
 
     features: tuple[Feature, ...]
@@ -45,6 +49,8 @@ class Encoding(Registered):
     has_headings: bool = True
     novelty: Novelty | None = None
     set_aside: Sequence[tuple[str, str]] = ()
+    design: Design | None = None
+    precision: Tensor | None = field(default=None, compare=False, repr=False)
 
     @classmethod
     def learn(
@@ -55,16 +61,16 @@ class Encoding(Registered):
         drop: Sequence[str] = (),
         keep: Sequence[str] = (),
         *,
-        plain: bool = False,
+        group: str | None = None,
     ) -> tuple["Encoding", list[str]]:
         """Return the encoding of a training table, and notices of what is set aside or assumed.
 
-        With `plain`, a numeric target gets one Gaussian in its own units, as exact models need.
+        The column `group` is read as labels, whatever it holds.
         """
         target, dropped, forced = table.find(target), *({*map(table.find, n)} for n in (drop, keep))
         if target in dropped:
             raise InputError(f"{quoted(target)} is the target, so it cannot be dropped.")
-        outcome, notices = learn_outcome(table, target, task, plain=plain)
+        outcome, notices = learn_outcome(table, target, task)
         usable = cls((), outcome).labelled(table)
         if len(usable) < MIN_ROWS:
             raise InputError(
@@ -73,11 +79,12 @@ class Encoding(Registered):
             )
         learnt: dict[str, Feature | str] = dict.fromkeys(sorted(dropped), "it was dropped")
         others = [name for name in table.names if name != target and name not in dropped]
-        targets = _standardised(outcome, usable)
+        targets = standardised_targets(outcome, usable)
         for name in others:
             try:
                 is_kept = name in forced or len(others) == 1
-                learnt[name] = learn_feature(usable, name, targets, keep=is_kept)
+                learn = learn_labels if name == group else learn_feature
+                learnt[name] = learn(usable, name, targets, keep=is_kept)
             except InputError as error:
                 raise InputError(f"{error} To do without the column, use --drop.") from None
         features = tuple(feature for feature in learnt.values() if not isinstance(feature, str))
@@ -90,33 +97,77 @@ class Encoding(Registered):
             if isinstance(column, CategoryFeature | ClassOutcome):
                 notices += about_labels(usable, column)
         encoding = cls(features, outcome, tuple(table.names), table.has_headings, None, set_aside)
-        return encoding._refined(usable), [*table.notices, *notices]
+        return encoding._with_point_masses(usable), [*table.notices, *notices]
 
-    def _refined(self, table: Table) -> "Encoding":
-        """Add point masses and the novelty test, which need several columns at once."""
+    def _with_point_masses(self, table: Table) -> "Encoding":
         table = table.rows(slice(None, None, -(-len(table) // _SAMPLE_ROWS)))
-        targets, features, quantities = _standardised(self.outcome, table), list[Feature](), []
-        for feature in self.features:
-            if isinstance(feature, NumberFeature):
-                values = feature.read(table)
+        targets = standardised_targets(self.outcome, table)
+        features = (
+            replace(f, point_masses=point_masses(f.read(table), targets))
+            if isinstance(f, NumberFeature)
+            else f
+            for f in self.features
+        )
+        return replace(self, features=tuple(features))
+
+    def familiar_with(self, values: Tensor) -> "Encoding":
+        """Add what needs all the columns at once: the novelty test, and how to fill gaps."""
+        values, columns = values[:: -(-len(values) // _SAMPLE_ROWS)], []
+        for feature, place, column in zip(self.features, self.places, values.T, strict=True):
+            if isinstance(feature, NumberFeature) and not feature.time_input:
                 # An indicator is far from Gaussian, and its rare value is no novelty.
-                is_quantity = not np.isin(values[~np.isnan(values)], (0, 1)).all()
-                quantities += [len(features)] * is_quantity
-                feature = replace(feature, point_masses=point_masses(values, targets))
-            features.append(feature)
-        refined = replace(self, features=tuple(features))
-        quantities = [refined.places[index].start for index in quantities]
-        novelty = Novelty.of(refined.inputs(table)[0], quantities or range(refined.width))
-        return replace(refined, novelty=novelty)
+                is_quantity = ((column != 0) & (column != 1) & ~column.isnan()).any()
+                columns += [place.start] * bool(is_quantity)
+        plain = replace(self, design=None, novelty=None)
+        columns = columns or list(range(self.places[-1].stop))
+        novelty = Novelty.of(plain.inputs(values), columns) if columns else None
+        return replace(self, novelty=novelty, precision=precision_of(self.features, values))
+
+    def without_reading(self, name: str) -> "Encoding":
+        """Return the encoding for rows that lack this column of labels, and so have new ones."""
+        features = (
+            replace(f, is_read=False) if f.name == name and isinstance(f, CategoryFeature) else f
+            for f in self.features
+        )
+        columns = tuple(column for column in self.columns if column != name)
+        return replace(self, features=tuple(features), columns=columns)
+
+    def up_to(self, values: Tensor) -> "Encoding":
+        """Return the encoding for a fit whose time runs only as far as it does in these rows."""
+        if self.design is None or (index := self.design.time) is None:
+            return self
+        features, times = list(self.features), values[:, index].numpy()
+        times, feature = np.unique(times[~np.isnan(times)]), features[index]
+        assert not isinstance(feature, CategoryFeature)
+        features[index] = replace(feature, scale=replace(feature.scale, high=float(times[-1])))
+        return replace(self, features=tuple(features), design=self.design.over(times))
 
     @property
     def width(self) -> int:
-        """Return the number of the network's inputs."""
-        return self.places[-1].stop
+        """Return the number of the network's inputs. If no feature gives one, it gets a 0."""
+        return max(1, self.places[-1].stop)
+
+    @property
+    def total_width(self) -> int:
+        """Return the number of columns that a row is encoded in, with those of the design."""
+        return self.width + (self.layout.width if self.design else 0)
+
+    @property
+    def layout(self) -> Layout:
+        return self.design_matrix.layout
+
+    @cached_property
+    def design_matrix(self) -> DesignMatrix:
+        assert self.design is not None
+        return DesignMatrix(self.design, self.features)
+
+    @cached_property
+    def gap_filler(self) -> GapFiller:
+        return GapFiller(self.features, self.precision)
 
     @property
     def rows_per_piece(self) -> int:
-        return max(1, _INPUTS_PER_PIECE // self.width)
+        return max(1, _INPUTS_PER_PIECE // max(self.total_width, len(self.features)))
 
     @cached_property
     def places(self) -> list[slice]:
@@ -183,31 +234,39 @@ class Encoding(Registered):
             column[:] = feature.read(table)
         return torch.from_numpy(columns).T
 
-    def encode(self, values: Tensor, dtype: torch.dtype) -> tuple[Tensor, dict[str, Tensor]]:
-        """Return the inputs `(rows, width)`, and by name how unlike the training rows they are.
+    def encode(self, values: Tensor, dtype: torch.dtype) -> Tensor:
+        """Return the inputs `(rows, total_width)`."""
+        inputs = self._matrices[0](values, dtype)
+        inputs = inputs if self.places[-1].stop else torch.zeros_like(values[:, :1], dtype=dtype)
+        return torch.cat([inputs, self.design_matrix(values, dtype)], 1) if self.design else inputs
+
+    def flags(self, values: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
+        """Return by name how unlike the training rows these are.
 
         "unfamiliar" is a mask. "novelty" is there if the encoding has the scores that scale it.
         """
         terms, flags = self._matrices
-        inputs, has_odd_cell = terms(values, dtype), flags(values, dtype).sum(1) > 0
+        has_odd_cell = flags(values, dtype).sum(1) > 0
         if self.novelty is None:
-            return inputs, {"unfamiliar": has_odd_cell}
-        novelty = self.novelty(inputs, has_odd_cell)
+            return {"unfamiliar": has_odd_cell}
+        novelty = self.novelty(terms(values, dtype), has_odd_cell)
         scored = {"novelty": novelty} if self.novelty.familiarity.scores else {}
-        return inputs, {"unfamiliar": novelty > self.novelty.limit} | scored
+        return {"unfamiliar": novelty > self.novelty.limit} | scored
 
-    def inputs(
-        self, rows: Table | Tensor, dtype: torch.dtype = torch.float32
-    ) -> tuple[Tensor, Tensor]:
-        """Return the inputs and the unfamiliar rows on the CPU, for a table or its values."""
-        values = self.values(rows) if isinstance(rows, Table) else rows.detach().cpu()
-        inputs = values.new_empty(len(values), self.width, dtype=dtype)
+    def inputs(self, rows: Table | Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Return what `encode` does, a piece at a time, for a table or its values."""
+        values = self.values(rows) if isinstance(rows, Table) else rows.detach()
+        inputs = values.new_empty(len(values), self.total_width, dtype=dtype)
         step = self.rows_per_piece
-        unfamiliar = torch.empty(len(values), dtype=torch.bool)
-        for piece in (slice(start, start + step) for start in range(0, len(values), step)):
-            inputs[piece], flags = self.encode(values[piece], dtype)
-            unfamiliar[piece] = flags["unfamiliar"]
-        return inputs, unfamiliar
+        for start in range(0, len(values), step):
+            inputs[start : start + step] = self.encode(values[start : start + step], dtype)
+        return inputs
+
+    def unfamiliar(self, rows: Table | Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Return that one of the `flags` on the CPU, for a table or its values."""
+        values = self.values(rows) if isinstance(rows, Table) else rows.detach().cpu()
+        pieces = values.split(self.rows_per_piece)
+        return torch.cat([self.flags(piece, dtype)["unfamiliar"] for piece in pieces])
 
     @cached_property
     def _matrices(self) -> tuple[TermMatrix, TermMatrix]:
@@ -215,7 +274,7 @@ class Encoding(Registered):
         return terms, TermMatrix(feature.flags() for feature in self.features)
 
 
-def _standardised(outcome: Outcome, table: Table) -> Values:
+def standardised_targets(outcome: Outcome, table: Table) -> Values:
     """Return `(rows, k)`: the targets' ranks, or indicators of the ten commonest classes."""
     targets = outcome.targets(table).numpy()
     if isinstance(outcome, ClassOutcome):

@@ -15,6 +15,8 @@ from torch import Tensor
 
 #: Standardised values beyond this grow only logarithmically, so that no outlier dominates.
 LINEAR_RANGE = 3.0
+#: A straight line ends after so many sds, which keeps its outputs finite in float32.
+_STRAIGHT_RANGE = 1e6
 
 
 class Term(NamedTuple):
@@ -34,10 +36,12 @@ class TermMatrix:
             groups[term.function].append((place, column, *term.constants))
         # Arrays, since tensors that were made during a trace would be of no use after it.
         self._groups = {function: np.array(rows, float).T for function, rows in groups.items()}
-        self._order = np.concatenate([group[0] for group in self._groups.values()]).argsort()
+        self._order = np.concatenate([[], *(g[0] for g in self._groups.values())]).argsort()
 
     def __call__(self, values: Tensor, dtype: torch.dtype) -> Tensor:
         """Map values `(rows, columns)` to `(rows, terms)`."""
+        if not self._groups:
+            return values[:, :0].to(dtype)
         parts = []
         for function, (_, columns, *constants) in self._groups.items():
             chosen = values[:, torch.as_tensor(columns.astype(int), device=values.device)]
@@ -51,6 +55,17 @@ def standardised(values: Tensor, median: Tensor, mean: Tensor, sd: Tensor) -> Te
     standard = (_filled(values, median) - mean) / sd
     inside = standard.clamp(-LINEAR_RANGE, LINEAR_RANGE)
     return inside + standard.sign() * (standard - inside).abs().log1p()
+
+
+def straight(values: Tensor, median: Tensor, mean: Tensor, sd: Tensor) -> Tensor:
+    """Fill gaps with the median, and standardise."""
+    return ((_filled(values, median) - mean) / sd).clamp(-_STRAIGHT_RANGE, _STRAIGHT_RANGE)
+
+
+def held(values: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """Map the range to ±√3, and hold the value at its end beyond it."""
+    middle = (low + high) / 2
+    return (straight(values, middle, middle, high - middle).clamp(-1, 1)) * math.sqrt(3)
 
 
 def asinh_standardised(

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from dubito.network import Blueprint
+from dubito.network.additive import AdditiveNetwork, Locations
 from dubito.runtime import seeded
 
 
@@ -17,12 +18,34 @@ class TableNetwork(Blueprint):
     Attributes:
         widths: The sizes of the input, of each hidden layer, and of the output.
         components: The number of Gaussians that it predicts.
+        terms: If it has any beside it: a row's dense columns and look-ups, and the coefficients.
     """
 
     widths: tuple[int, ...]
     components: int = 1
+    terms: tuple[int, int, int] | None = None
+    is_classes: bool = False
 
-    def build(self, seed: int = 0) -> nn.Sequential:
+    @property
+    def locations(self) -> Locations:
+        """Return where the terms add: to each mean, to each logit, or to the second of two."""
+        if not self.is_classes:
+            return Locations(repeats=self.components)
+        return Locations(first=1) if self.widths[-1] == 2 else Locations(self.widths[-1])
+
+    def build(self, seed: int = 0) -> nn.Module:
+        layers = self.layers(seed)
+        if self.terms is None:
+            return layers
+        dense, look_ups, coefficients = self.terms
+        size = sum(p.numel() for p in layers.parameters()) + coefficients * self.locations.count
+        factors, scale_of = (
+            torch.ones(size, dtype=torch.float32),
+            torch.zeros(size, dtype=torch.long),
+        )
+        return AdditiveNetwork(layers, self.locations, dense, look_ups, factors, scale_of, {})
+
+    def layers(self, seed: int) -> nn.Sequential:
         layers: list[nn.Module] = []
         with seeded(seed, torch.device("cpu")), torch.no_grad():
             for before, after in itertools.pairwise(self.widths[:-1]):

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from dubito.errors import InputError
@@ -25,7 +25,7 @@ from dubito.priors import Normal
 from dubito.tables.encoding import Encoding, NumberOutcome
 from dubito.tables.models.network import TableNetwork
 from dubito.tables.models.relevance import INPUT_VARIANCE
-from dubito.tables.models.splits import FOLDS, Holdout, KFold, Splitter
+from dubito.tables.models.splits import FOLDS
 
 #: More draws would make the file larger and predicting slower.
 DRAWS = 400
@@ -37,7 +37,10 @@ _LEARNING_RATE = 0.01
 _STEP_COSTS = {"mclmc": 1, "nuts": 64, "hmc": 64, "slice": 8}
 #: These choose a prior of their own.
 _SELF_TUNING = ("laplace", "vi", "vi-full", "vi-flow")
-EXACT = ("linear", "logistic", "gp")
+_LINEAR = ("linear", "logistic")
+EXACT = (*_LINEAR, "gp")
+#: A look-up takes as long as so many weights, and a label's coefficient as one weight on so many rows.
+_LOOK_UP_COST, _LABEL_COST = 16, 40
 #: A chain takes so many steps where rows × weights is the reference cost. They fall with that cost
 #: to this power, so time grows a little faster than its root.
 _REFERENCE_STEPS, _REFERENCE_COST, _STEP_DECAY = 11_000, 5e5, 0.4
@@ -86,8 +89,7 @@ class Recipe:
 
     Attributes:
         name: The command's word for the method.
-        network: The architecture, or None for an exact model.
-        splitter: Chooses the rows on which the model is scored.
+        network: The architecture, or None if there is none, or nothing that it could take as input.
         steps: The steps of each MCLMC chain, over both parts of its run.
         epochs: The epochs of each chain's warm start.
         is_streamed: It samples on minibatches, and scores one stretch of rows.
@@ -97,7 +99,6 @@ class Recipe:
     name: str
     effort: str
     network: TableNetwork | None
-    splitter: Splitter
     prior: dict[str, Normal]
     chains: int
     steps: int
@@ -112,12 +113,11 @@ class Recipe:
         docs/tables.md gives the resulting widths, priors and steps.
         """
         is_number = isinstance(encoding.outcome, NumberOutcome)
-        if method not in ("auto", "mclmc", *_TITLES):
-            raise InputError(f"method is {method!r}. Choose from {['auto', 'mclmc', *_TITLES]}.")
+        method = cls.resolved(method, rows)
         if effort not in list(_EFFORTS):
             raise InputError(f"effort is {effort!r}. Choose from {list(_EFFORTS)}.")
-        method = cls.resolved(method, rows)
-        if method in EXACT and is_number == (method == "logistic"):
+        is_exact = method in EXACT
+        if is_exact and is_number == (method == "logistic"):
             kind, other = ("a number", "linear") if is_number else ("classes", "logistic")
             raise InputError(f"--method {method} cannot predict {kind}. Try --method {other}.")
         if method == "gp" and rows > _MAX_GP_ROWS:
@@ -127,16 +127,23 @@ class Recipe:
         classes = 0 if is_number else encoding.outcome.width
         units = 64 if is_streamed else 32 if rows > _MANY_ROWS or classes > 4 else 16
         share, components = _EFFORTS[effort][0], getattr(encoding.outcome, "components", 1)
-        network = TableNetwork((encoding.width, units, units, encoding.outcome.width), components)
+        sizes = encoding.width, units, units, encoding.outcome.width
+        network = TableNetwork(sizes, components, is_classes=not is_number)
         widths = min(encoding.width, 100) if is_screened else encoding.width, *network.widths[1:]
         weights = sum((a + 1) * b for a, b in itertools.pairwise(widths))
-        affordable = _REFERENCE_STEPS * (rows * weights / _REFERENCE_COST) ** -_STEP_DECAY
+        cost = float(weights)
+        if encoding.design is not None and not is_screened:
+            layout, step = encoding.layout, BATCH_SIZE if is_streamed else rows
+            labels = _LABEL_COST * (len(layout.families) - layout.dense) / step
+            terms = layout.dense + _LOOK_UP_COST * layout.look_ups + labels
+            cost += terms * network.locations.count
+        affordable = _REFERENCE_STEPS * (rows * cost / _REFERENCE_COST) ** -_STEP_DECAY
         steps = round(share * min(_MAX_STEPS, max(_MIN_STEPS, affordable)))
         epochs = min(3 * steps, max(_MIN_EPOCHS, min(_MAX_EPOCHS, rows)))
         if classes and epochs > _CLASS_EPOCHS:
             steps, epochs = steps + (epochs - _CLASS_EPOCHS) // 3, _CLASS_EPOCHS
         if is_streamed:
-            steps = round(share * 40_000 * (rows / 40_000) ** 0.3 * min(1, 5000 / weights) ** 0.8)
+            steps = round(share * 40_000 * (rows / 40_000) ** 0.3 * min(1, 5000 / cost) ** 0.8)
             epochs = math.ceil(steps / 2 * BATCH_SIZE / rows)
         fan_in = 1 if is_screened else max(1, len(encoding.features) / INPUT_VARIANCE)
         precision = max(1, _ROWS_PER_WEIGHT * weights / rows) if is_streamed else 1
@@ -144,8 +151,7 @@ class Recipe:
         return cls(
             name=method,
             effort=effort,
-            network=None if method in EXACT else network,
-            splitter=Holdout() if is_streamed else KFold(),
+            network=None if is_exact or not encoding.places[-1].stop else network,
             prior=prior,
             chains=2 * FOLDS if rows < _ONE_CHAIN_ROWS else FOLDS,
             steps=steps,
@@ -157,22 +163,28 @@ class Recipe:
     @staticmethod
     def resolved(method: str, rows: int) -> str:
         """Return the method's name, with "auto" replaced by the default for so many rows."""
+        if method not in ("auto", "mclmc", *_TITLES):
+            raise InputError(f"method is {method!r}. Choose from {['auto', 'mclmc', *_TITLES]}.")
         return method if method != "auto" else "sgmcmc" if rows > _MANY_ROWS else "mclmc"
 
-    @property
-    def is_chained(self) -> bool:
-        """Return whether this is the two-part run that `on_folds` and `on_all_rows` describe."""
-        return self.name in _STEP_COSTS
+    @classmethod
+    def has_terms(cls, method: str, rows: int) -> bool:
+        """Tell whether the method fits the terms beside the network, and so time and groups."""
+        method = cls.resolved(method, rows)
+        return method in (*_STEP_COSTS, *_LINEAR) or (method == "sgmcmc" and rows >= _STREAMED_ROWS)
 
     @property
-    def on_folds(self) -> ChainMethod:
+    def is_linear(self) -> bool:
+        return self.name in _LINEAR
+
+    def on_folds(self, chains: int) -> ChainMethod:
         """Return the sampler for the first part, in which each chain leaves out one fold."""
-        return self._part(warmup=0.2, sampling=0.3, epochs=self.epochs)
+        return replace(self._part(warmup=0.2, sampling=0.3), chains=chains)
 
     @property
     def on_all_rows(self) -> ChainMethod:
         """Return the sampler for the second part, in which the chains go on with all rows."""
-        return self._part(warmup=0.1, sampling=0.4, epochs=0)
+        return self._part(warmup=0.1, sampling=0.4)
 
     def streamed(self, share: float, chains: int) -> Method:
         """Return the minibatch sampler for that share of the steps.
@@ -217,12 +229,14 @@ class Recipe:
     @property
     def summary(self) -> str:
         """Return a phrase that tells the user what will run."""
+        if self.network is None and self.name not in EXACT:
+            return "a linear model of the time and the groups, since there are no other inputs"
         if self.name == "mclmc" or self.is_streamed:
             name = "SGHMC on minibatches" if self.is_streamed else "MCLMC"
             return f"{name}, {self.chains} chains of about {round(self.steps, -2):,} steps"
         return _TITLES[self.name]
 
-    def _part(self, *, warmup: float, sampling: float, epochs: int) -> ChainMethod:
+    def _part(self, *, warmup: float, sampling: float) -> ChainMethod:
         """Return a full-batch sampler that spends these shares of the steps."""
         draws, cost = DRAWS // self.chains, _STEP_COSTS[self.name]
         shared: dict[str, Any] = {
@@ -230,8 +244,7 @@ class Recipe:
             "draws": draws,
             "thin": max(1, round(sampling * self.steps / draws / cost)),
             "warmup": max(100 if cost == 1 else 60, round(warmup * self.steps / cost)),
-            "epochs": epochs,
-            "learning_rate": _LEARNING_RATE,
+            "epochs": 0,
         }
         if self.name == "mclmc":
             return MCLMC(energy_variance=_EFFORTS[self.effort][1], **shared)

@@ -1,4 +1,6 @@
-"""This module judges which of very many inputs bear on the target, one input at a time."""
+"""This module judges which of very many inputs bear on the target, alone or in pairs."""
+
+import math
 
 import torch
 from torch import Tensor
@@ -11,14 +13,17 @@ _FALSE_DISCOVERY_RATE = 0.1
 _UNSELECTED_SHARE = 0.1
 #: From so many of those on, they are left out.
 _MAX_UNSELECTED = 200
+#: Pairs are sought among as many inputs as so many multiplications pay for, and so many classes.
+_PAIR_WORK, _PAIR_CLASSES = 1e10, 3
 
 
 def scales(inputs: Tensor, targets: Tensor) -> Tensor:
     """Return a factor of at most 1 for each input. Their squares sum to `INPUT_VARIANCE` or less.
 
     Each column of `inputs`, shape `(rows, width)`, is tested for a linear and for a quadratic link
-    with the target, and the smaller p-value is doubled. The columns that pass at the false
-    discovery rate (Benjamini & Hochberg 1995, https://doi.org/10.1111/j.2517-6161.1995.tb02031.x)
+    with the target, and for its best product with another. The least p-value is tripled. The
+    columns that pass at the false discovery rate
+    (Benjamini & Hochberg 1995, https://doi.org/10.1111/j.2517-6161.1995.tb02031.x)
     share most of the variance.
     """
     from scipy import stats
@@ -38,7 +43,8 @@ def scales(inputs: Tensor, targets: Tensor) -> Tensor:
     for basis in (linear, quadratic):
         statistic = len(inputs) * (columns.T @ basis).square().sum(0)
         log_p_values.append(torch.tensor(stats.chi2.logsf(statistic.double(), columns.shape[1])))
-    log_p = torch.stack(log_p_values).amin(0).clamp_min(-500) + 0.693
+    alone = torch.stack(log_p_values).amin(0)
+    log_p = alone.minimum(_in_pairs(linear, columns, alone)).clamp_min(-500) + math.log(3)
     ordered = log_p.sort().values
     thresholds = _FALSE_DISCOVERY_RATE * torch.arange(1, len(ordered) + 1) / len(ordered)
     if not (passed := ordered.exp() <= thresholds).any():
@@ -48,6 +54,23 @@ def scales(inputs: Tensor, targets: Tensor) -> Tensor:
     shares = (1 - _UNSELECTED_SHARE) * strength / strength.sum()
     shares[~chosen] = _UNSELECTED_SHARE / max(1, unselected) if unselected < _MAX_UNSELECTED else 0
     return (INPUT_VARIANCE * shares).clamp_max(1).sqrt().float()
+
+
+def _in_pairs(inputs: Tensor, targets: Tensor, alone: Tensor) -> Tensor:
+    """Return the log p-value of each normalised input's best product, allowing for their number."""
+    targets = targets[:, :_PAIR_CLASSES]
+    count = int(math.sqrt(_PAIR_WORK / targets.numel()))
+    tried, best = alone.argsort()[:count], torch.zeros(min(count, inputs.shape[1]))
+    columns = inputs[:, tried] * math.sqrt(len(inputs))
+    for target in targets.T:
+        weighted = columns * target[:, None]
+        # Each sum is measured against its own terms, so that rare values cannot make it large.
+        squares = (weighted.T @ columns).square() / (weighted.square().T @ columns.square() + 1e-9)
+        best = best.maximum(squares.fill_diagonal_(0).amax(1))
+    log_p = torch.special.log_ndtr(-best.double().sqrt()) + math.log(
+        2 * targets.shape[1] * len(tried)
+    )
+    return torch.zeros_like(alone).index_copy(0, tried, log_p.to(alone))
 
 
 def _normalised(columns: Tensor) -> Tensor:

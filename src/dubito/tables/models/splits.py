@@ -1,57 +1,137 @@
-"""A splitter decides which rows are held out to score a table's model, and which train it."""
+"""This module decides which rows are held out to score a table's model, and which train it."""
 
-from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 #: Each fold needs chains of its own, and the smallest budget has four.
 FOLDS = 4
 #: So many held-out rows settle the scores well enough, and any more are better used in training.
 _MAX_HELD_OUT = 10_000
+#: Each origin of a forecast is followed by this share of the times.
+_HORIZON = 0.1
+#: Errors are taken as independent between so many stretches after each origin.
+_STRETCHES = 8
+#: Beside later rows or new groups, each split holds out one row in so many at random.
+_SHUFFLED_STRIDE = 16
 
-RowSelection = Tensor | slice
+#: How the scored rows differ from the training rows: not at all, by their time or by their group.
+Kind = Literal["shuffled", "later", "new groups"]
 
 
 class Split(NamedTuple):
-    """A split holds the indices of the training and the test rows, in the splitter's order."""
+    """A split holds the indices of its training rows, and of each kind of its test rows."""
 
-    train: RowSelection
-    test: Tensor
+    train: Tensor
+    tests: dict[Kind, Tensor]
 
 
-class Splitter(ABC):
-    """A splitter orders a table's rows, and divides them into training and test sets."""
+@dataclass(frozen=True)
+class Splitter:
+    """A splitter orders a table's rows, and divides them into training and test sets.
 
-    def order(self, targets: Tensor, seed: int) -> Tensor:
-        """Return the order in which the rows are kept. Any long stretch of it is a fair sample."""
+    Attributes:
+        clusters: Rows with one code stay in one fold.
+        are_groups: The clusters are groups, which the model knows by name.
+        times: Each row's time, if it has any, or NaN.
+        is_single: One split is enough, since the table is large.
+    """
+
+    clusters: Tensor | None = None
+    are_groups: bool = False
+    times: Tensor | None = None
+    is_single: bool = False
+
+    def ordered(self, targets: Tensor, seed: int) -> tuple[Tensor, "Splitter"]:
+        """Return an order in which the folds are stretches, and the splitter for that order.
+
+        The kernel can then skip whole tiles of rows.
+        """
         generator = torch.Generator().manual_seed(seed)
         order = torch.randperm(len(targets), generator=generator)
         # Dealt out by rank like cards, so that a rare class does not land in a single fold.
         ranked = order[targets[order].argsort(stable=True)]
         dealt = [ranked[hand::FOLDS] for hand in range(FOLDS)]
-        return torch.cat([hand[torch.randperm(len(hand), generator=generator)] for hand in dealt])
-
-    @abstractmethod
-    def splits(self, rows: int) -> list[Split]:
-        """Split so many ordered rows. The test sets must follow each other up to the last row."""
-
-
-@dataclass(frozen=True)
-class KFold(Splitter):
-    """Every row is scored once. The folds are stretches, which lets the kernel skip whole tiles."""
+        order = torch.cat([hand[torch.randperm(len(hand), generator=generator)] for hand in dealt])
+        clusters = None
+        if self.clusters is not None:
+            places = _dealt(self.clusters, targets, generator)
+            order = order[places[order].argsort(stable=True)]
+            clusters = places[order]
+        times = None if self.times is None else self.times[order]
+        return order, Splitter(clusters, self.are_groups, times, self.is_single)
 
     def splits(self, rows: int) -> list[Split]:
-        folds = torch.arange(rows).tensor_split(FOLDS)
-        return [Split(torch.cat(folds[:i] + folds[i + 1 :]), fold) for i, fold in enumerate(folds)]
+        """Split so many ordered rows."""
+        splits = self._forward() if self.times is not None else []
+        if self.are_groups or not splits:
+            splits += self._folds(rows)
+        if self.times is None and not self.are_groups:
+            return splits
+        order = torch.randperm(rows, generator=torch.Generator().manual_seed(0))
+        stride = max(_SHUFFLED_STRIDE, len(splits) * rows // _MAX_HELD_OUT)
+        for index, (train, tests) in enumerate(splits):
+            is_out = order[train] % stride == index
+            if is_out.any() and len(train) >= _SHUFFLED_STRIDE:
+                splits[index] = Split(train[~is_out], tests | {"shuffled": train[is_out]})
+        return splits
+
+    def units(self, kind: Kind, rows: Tensor) -> Tensor:
+        """Return a code for each of these test rows, so that different codes err independently."""
+        if kind == "later":
+            assert self.times is not None
+            distinct, ranks = self.times[rows].unique(return_inverse=True)
+            stretches = ranks * FOLDS * _STRETCHES // len(distinct)
+            # With a few times, the rows of each are all that there is to go by.
+            return stretches if len(distinct) >= FOLDS * _STRETCHES else torch.arange(len(rows))
+        if self.clusters is None or (kind == "shuffled" and self.are_groups):
+            return torch.arange(len(rows))
+        return self.clusters[rows].unique(return_inverse=True)[1]
+
+    def _folds(self, rows: int) -> list[Split]:
+        """Cut the rows between clusters, into even folds or else before a last eighth."""
+        index, kind = torch.arange(rows), "new groups" if self.are_groups else "shuffled"
+        edges: list[int] = [0, *np.cumsum([len(part) for part in index.tensor_split(FOLDS)])]
+        if self.is_single:
+            edges = [rows - min(rows // 8, _MAX_HELD_OUT), rows]
+        if self.clusters is not None:
+            edges = _between_clusters(edges, self.clusters.numpy())
+        return [
+            Split(torch.cat([index[:start], index[stop:]]), {kind: index[start:stop]})  # type: ignore[dict-item]
+            for start, stop in zip(edges, edges[1:], strict=False)
+        ]
+
+    def _forward(self) -> list[Split]:
+        """Predict the stretch after each of several origins, from the rows before it."""
+        assert self.times is not None
+        times = self.times
+        distinct, splits = times[~times.isnan()].unique(), []
+        horizon = max(1, round(_HORIZON * len(distinct)))
+        for end in range(len(distinct), horizon + 1, -horizon)[:FOLDS]:
+            is_past = times < distinct[end - horizon]
+            later = ((times <= distinct[end - 1]) & ~is_past).nonzero()[:, 0]
+            later = later[:: -(-FOLDS * len(later) // _MAX_HELD_OUT)]
+            splits.insert(0, Split(is_past.nonzero()[:, 0], {"later": later}))
+        return splits
 
 
-@dataclass(frozen=True)
-class Holdout(Splitter):
-    """Only the last eighth of the rows is scored, which is enough for a large table."""
+def _dealt(clusters: Tensor, targets: Tensor, generator: torch.Generator) -> Tensor:
+    """Return the place of each row's cluster, in an order whose quarters have like targets."""
+    codes = clusters.unique(return_inverse=True)[1]
+    means = codes.bincount(targets.double()) / codes.bincount()
+    order = Splitter().ordered(means, int(torch.randint(2**31, (), generator=generator)))[0]
+    return order.argsort()[codes]
 
-    def splits(self, rows: int) -> list[Split]:
-        seen = rows - min(rows // 8, _MAX_HELD_OUT)
-        return [Split(slice(seen), torch.arange(seen, rows))]
+
+def _between_clusters(edges: list[int], clusters: NDArray[np.int64]) -> list[int]:
+    """Move each inner edge to the nearest start of a cluster, leaving no fold empty."""
+    starts = np.append(np.flatnonzero(np.diff(clusters, prepend=-1)), len(clusters))
+    chosen = [0] if edges[0] == 0 else []
+    for index, edge in list(enumerate(edges))[len(chosen) : -1]:
+        least, most = chosen[-1] + 1 if chosen else 1, len(starts) - len(edges) + index
+        chosen.append(int(np.clip(abs(starts - edge).argmin(), least, most)))
+    return [*starts[chosen].tolist(), len(clusters)]

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import zlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,7 +14,7 @@ from dubito.tables.table import Table, as_text
 
 #: Spellings of one word are parted if their targets differ with so small a chance of being luck.
 _SIGNIFICANCE = 0.001
-#: No more labels than this become inputs or classes, so no others need to be examined.
+#: Only so many of the commonest spellings are examined for that, which bounds the time.
 _EXAMINED = 1000
 
 
@@ -80,6 +81,14 @@ def codes(
             code = code.fill_null(among(key.str.to_lowercase().replace(cells.TRUTHS), truths))
     code = text.replace_strict(distinct, code.fill_null(-1), return_dtype=pl.Int64)
     return code.to_numpy(writable=True)
+
+
+def checksums(column: pl.Series) -> NDArray[np.int64]:
+    """Return a number below 2²⁴ for each cell, which all spellings of its label share."""
+    text = as_text(column)
+    distinct = text.unique()
+    sums = [zlib.crc32(key.encode()) % 2**24 for key in keys(distinct)]
+    return text.replace_strict(distinct, sums, return_dtype=pl.Int64).to_numpy()
 
 
 def hashed(salt: str, label: str) -> str:

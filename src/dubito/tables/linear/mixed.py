@@ -1,0 +1,260 @@
+"""A mixed model is linear in its coefficients, and infers the sd of each family of them.
+
+The sds maximise the evidence, by MacKay's fixed point τ² = Σw²/γ, in which γ counts the family's
+coefficients that the data determine. For classes the evidence is Laplace's approximation.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dubito.tables.encoding.design import INTERCEPT
+from dubito.tables.linear.matrix import Array, Factor, Matrix
+from dubito.tables.linear.noise import balanced
+
+_INTERCEPT_SD, _INITIAL_SD = 5.0, 0.3
+#: Separable classes would raise an sd without end, and an exact fit of collinear inputs nearly so.
+_MIN_SD, _MAX_SD, _MAX_LOGIT_SD = 1e-5, 1e3, 30.0
+#: Each sd has the prior τ^this on its logarithm, so that it is never taken to be exactly 0.
+_PULL_FROM_ZERO = 0.5
+#: The search ends once no log sd moves by this share of its standard error.
+_TOLERANCE, _MAX_ROUNDS = 0.05, 60
+_MAX_CG_STEPS = 100
+#: With fewer degrees of freedom than this, the noise would have no finite variance.
+_MIN_FREEDOM = 3
+
+
+class _RowSpace(NamedTuple):
+    """A family with more columns than there are rows is fitted within the span of those rows."""
+
+    columns: NDArray[np.int64]
+    basis: Array
+
+
+@dataclass(frozen=True)
+class MixedModel:
+    """This is a fitted mixed model, for standardised numbers or for the logits of classes.
+
+    Attributes:
+        mean: The coefficients, `(size, locations)`. Two classes have one location.
+        sds, determined: Each family's prior sd, and its γ.
+        noise_sd, freedom: For numbers, the noise and the degrees of freedom that are left for it.
+        is_informed: A mask of the coefficients that some row depends on.
+        volatility: Equally likely factors on the noise, where it changes over time.
+    """
+
+    mean: Array
+    families: NDArray[np.int64]
+    sds: Array
+    determined: Array
+    noise_sd: float
+    freedom: float
+    log_evidence: float
+    is_informed: NDArray[np.bool_]
+    factors: list[Factor]
+    row_space: _RowSpace | None = None
+    volatility: tuple[float, ...] = (1.0,)
+
+    @classmethod
+    def fit(
+        cls,
+        matrix: Matrix,
+        families: NDArray[np.int64],
+        targets: NDArray[np.generic],
+        *,
+        classes: int = 0,
+        min_noise_sd: float = 1e-4,
+    ) -> Self:
+        """Fit to numbers, or to the indices of so many classes."""
+        rows, width = matrix.dense.shape
+        widest = np.flatnonzero(families[:width] == np.bincount(families[:width]).argmax())
+        if len(widest) <= 1.5 * rows:
+            return _Search(matrix, families, targets, classes, min_noise_sd).run(cls)
+        basis, triangle = np.linalg.qr(matrix.dense[:, widest].T.astype(float))
+        kept = np.delete(np.arange(matrix.size), widest[rows:])
+        dense = np.delete(matrix.dense, widest[rows:], 1).astype(float)
+        dense[:, widest[:rows]] = triangle.T
+        blocks = [b._replace(start=b.start - len(widest) + rows) for b in matrix.blocks]
+        reduced = replace(matrix, dense=dense, blocks=blocks)
+        model = _Search(reduced, families[kept], targets, classes, min_noise_sd).run(cls)
+        model = replace(model, families=families, row_space=_RowSpace(widest, basis))
+        return replace(model, mean=model._expanded(model.mean), is_informed=matrix.is_informed)
+
+    def draw(self, count: int, rng: np.random.Generator) -> tuple[NDArray[np.float32], Array]:
+        """Return coefficients `(count, size, locations)`, and each draw's noise sd."""
+        from scipy.special import chdtri
+
+        ratios, space = np.ones(count), self.row_space
+        if self.noise_sd:
+            pairs, freedom = -(-count // 2), max(_MIN_FREEDOM, self.freedom)
+            squares = chdtri(freedom, rng.permutation(np.arange(pairs) + 0.5) / pairs)
+            ratios = np.sqrt(freedom / squares) * np.resize(self.volatility, pairs)
+            ratios = ratios.repeat(2)[:count]
+        # A log sd has a standard error of 1/√(2γ), which matters where the prior is all there is.
+        errors = (2 * self.determined.clip(1)) ** -0.5
+        doubts = np.exp(errors[:, None] * balanced(len(errors), -(-count // 2), rng)).repeat(2, 1)[
+            :, :count
+        ]
+        draws = np.empty((count, *self.mean.shape), np.float32)
+        for location, factor in enumerate(self.factors):
+            size = len(self.mean) - (0 if space is None else -np.diff(space.basis.shape)[0])
+            offsets = self._expanded(factor.draw(balanced(size, count, rng)))
+            if space is not None:  # Across the span of the rows, the prior stands.
+                free = balanced(len(space.columns), count, rng)
+                free -= space.basis @ (space.basis.T @ free)
+                offsets[space.columns] += self.sds[self.families[space.columns[0]]] * free
+            offsets[~self.is_informed] *= doubts[self.families[~self.is_informed]]
+            draws[..., location] = self.mean[:, location] + (offsets * ratios).T
+        return draws, self.noise_sd * ratios
+
+    def _expanded(self, reduced: Array) -> Array:
+        if self.row_space is None:
+            return reduced
+        columns, basis = self.row_space
+        result = np.zeros((len(self.families), reduced.shape[1]))
+        result[np.delete(np.arange(len(result)), columns[basis.shape[1] :])] = reduced
+        result[columns] = basis @ result[columns[: basis.shape[1]]]
+        return result
+
+
+def probabilities(logits: Array) -> Array:
+    """Return each location's probability. A single one is that of the second class."""
+    from scipy.special import expit, softmax
+
+    return expit(logits) if logits.shape[1] == 1 else softmax(logits, axis=1)
+
+
+def indicators(targets: NDArray[np.generic], classes: int) -> Array:
+    """Return what `probabilities` should have been."""
+    return (targets[:, None] == np.arange(classes == 2, classes)).astype(float)
+
+
+class _Search:
+    """A search alternates between a Newton step for the coefficients and an update of the sds."""
+
+    def __init__(
+        self,
+        matrix: Matrix,
+        families: NDArray[np.int64],
+        targets: NDArray[np.generic],
+        classes: int,
+        min_noise_sd: float,
+    ) -> None:
+        self.matrix, self.families, self.is_classes = matrix, families, classes > 0
+        self.targets = indicators(targets, classes) if classes else targets.astype(float)[:, None]
+        self.mean = np.zeros((matrix.size, self.targets.shape[1]))
+        self.sds = np.full(families.max() + 1, _INITIAL_SD)
+        self.sds[INTERCEPT] = _INTERCEPT_SD
+        self.noise_sd, self.min_noise_sd = 0.0 if classes else 0.5, min_noise_sd
+        if classes:
+            shares = (np.bincount(targets.astype(int), minlength=classes) + 0.5) / len(targets)
+            logs = np.log(shares)
+            self.mean[0] = logs[1] - logs[0] if classes == 2 else logs - logs.mean()
+        self.outputs = matrix.times(self.mean)
+        self.gram = None if classes else matrix.gram(np.ones(len(targets)))
+
+    @property
+    def precisions(self) -> Array:
+        return self.sds[self.families] ** -2.0
+
+    def run(self, result: type[MixedModel]) -> MixedModel:
+        for index in range(_MAX_ROUNDS):
+            factors, gain = self._newton_step()
+            shares = sum(1 - factor.variances() * self.precisions for factor in factors)
+            determined = np.bincount(self.families, shares, len(self.sds)).clip(0)
+            freedom = len(self.targets) - determined.sum()
+            sds, noise_sd = self._next_sds(determined, freedom)
+            moves = abs(np.log(sds / self.sds)) * np.sqrt(determined.clip(0.25, 25))
+            is_settled = moves.max() < _TOLERANCE and math.isclose(
+                noise_sd, self.noise_sd, rel_tol=_TOLERANCE / 5
+            )
+            if (is_settled and gain < 0.05 * self.mean.shape[1]) or index == _MAX_ROUNDS - 1:
+                break
+            self.sds, self.noise_sd = sds, noise_sd
+        volume = sum(np.log(self.precisions).sum() - f.log_determinant for f in factors) / 2
+        return result(
+            self.mean,
+            self.families,
+            self.sds,
+            determined,
+            self.noise_sd,
+            freedom,
+            self._log_joint(self.outputs, self.mean) + volume,
+            self.matrix.is_informed,
+            factors,
+        )
+
+    def _next_sds(self, determined: Array, freedom: float) -> tuple[Array, float]:
+        squares = np.bincount(self.families, np.square(self.mean).sum(1), len(self.sds))
+        sds = np.sqrt((squares + _PULL_FROM_ZERO * self.sds**2) / determined.clip(1e-9))
+        sds = sds.clip(self.sds / 10, 3 * self.sds)
+        sds = sds.clip(_MIN_SD, _MAX_LOGIT_SD if self.is_classes else _MAX_SD)
+        # A family that the rows cannot inform at all would be pulled up for ever.
+        sds = np.where(
+            (determined < 2 * _PULL_FROM_ZERO) & (sds > 1), sds.clip(max=self.sds.clip(1)), sds
+        )
+        sds[INTERCEPT] = _INTERCEPT_SD
+        if self.is_classes:
+            return sds, 0.0
+        errors = np.square(self.targets - self.outputs).sum() + _PULL_FROM_ZERO * self.noise_sd**2
+        noise_sd = math.sqrt(errors / max(freedom, _PULL_FROM_ZERO / 2))
+        return sds, max(noise_sd, self.min_noise_sd, self.noise_sd / 10)
+
+    def _log_joint(self, outputs: Array, mean: Array) -> float:
+        """Return the log likelihood and the log prior, without the prior's constant."""
+        from scipy.special import logsumexp
+
+        if not self.is_classes:
+            errors = np.square(self.targets - outputs).sum() / self.noise_sd**2
+            fit = -(errors + len(outputs) * math.log(2 * math.pi * self.noise_sd**2)) / 2
+        else:
+            totals = np.logaddexp(0, outputs) if mean.shape[1] == 1 else logsumexp(outputs, 1)
+            fit = (self.targets * outputs).sum() - totals.sum()
+        return float(fit - self.precisions @ np.square(mean).sum(1) / 2)
+
+    def _newton_step(self) -> tuple[list[Factor], float]:
+        """Step towards the mode, and return each location's factor and what classes gained."""
+        matrix, precisions = self.matrix, self.precisions
+        if self.gram is None:
+            chances, scale = probabilities(self.outputs), 1.0
+            grams = [matrix.gram(p * (1 - p)) for p in chances.T]
+        else:
+            chances, scale, grams = self.outputs, self.noise_sd**-2, [self.gram]
+        factors = [Factor(matrix.blocks, gram, scale, precisions) for gram in grams]
+
+        def curvature(vector: Array) -> Array:
+            change = scale * matrix.times(vector)
+            if self.is_classes:
+                change = chances * (change - (chances * change).sum(1, keepdims=True))
+            return matrix.transposed_times(change) + precisions[:, None] * vector
+
+        def solve(vector: Array) -> Array:
+            return np.stack([f.solve(v) for f, v in zip(factors, vector.T, strict=True)], 1)
+
+        gradient = matrix.transposed_times(scale * (self.targets - chances))
+        gradient -= precisions[:, None] * self.mean
+        step = direction = solve(gradient)
+        if len(factors) > 1 or len(matrix.blocks) > 1:  # The factors precondition CG.
+            step, size = 0 * step, (gradient * step).sum()
+            enough = max(1e-3, 1e-3 * size if self.is_classes else 1e-5 * size)
+            for _ in range(_MAX_CG_STEPS):
+                if size < enough:
+                    break
+                image = curvature(direction)
+                length = size / (direction * image).sum()
+                step, gradient = step + length * direction, gradient - length * image
+                solved = solve(gradient)
+                size, before = (gradient * solved).sum(), size
+                direction = solved + size / before * direction
+        change, gain = matrix.times(step), 0.0
+        if self.is_classes:
+            start = self._log_joint(self.outputs, self.mean)
+            for _ in range(20):
+                if (gain := self._log_joint(self.outputs + change, self.mean + step) - start) >= 0:
+                    break
+                step, change = step / 2, change / 2
+        self.mean, self.outputs = self.mean + step, self.outputs + change
+        return factors, gain

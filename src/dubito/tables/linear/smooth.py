@@ -1,0 +1,61 @@
+"""For few rows, a Gaussian process becomes one more linear term, on Fourier features."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dubito.exact import RBF, kernel_evidence
+from dubito.tables.encoding import CategoryFeature, Encoding, NumberOutcome
+from dubito.tables.encoding.bases import FourierFeatures, Line, Lines
+from dubito.tables.encoding.design import Effect
+
+#: Tuning takes the cube of the rows, and beyond so many the network is as good.
+_MAX_ROWS, _MAX_COLUMNS = 400, 20
+#: The waves must far outnumber the rows, or the process is sure where it has seen nothing.
+_WAVES_PER_ROW, _MIN_WAVES, _MAX_WAVES = 4, 256, 1024
+
+
+class Curve(NamedTuple):
+    """A curve is a squared exponential kernel, with the length scales that the evidence prefers."""
+
+    lines: Lines
+    length_scales: Tensor
+    log_evidence: float
+    rows: int
+
+    def added_to(self, encoding: Encoding) -> Encoding:
+        """Return the encoding with the process as its last effect.
+
+        The frequencies are quasi-random, and drawn wider than the spectrum, with amplitudes that
+        make up for it. Rows without noise need its tails.
+        """
+        from scipy.stats import qmc
+
+        assert encoding.design is not None
+        columns, waves = len(self.length_scales), _WAVES_PER_ROW * self.rows
+        power = math.ceil(math.log2(min(_MAX_WAVES, max(_MIN_WAVES, waves))))
+        points = torch.from_numpy(qmc.Sobol(columns, seed=0).random_base2(power))
+        widening = 1 + 1 / columns
+        draws = widening * torch.special.ndtri(points.clamp(1e-9, 1 - 1e-9))
+        shares = (draws.square().sum(1) * (widening**-2 - 1) / 2).softmax(0)
+        frequencies = (draws / self.length_scales).T.contiguous()
+        effect = Effect((FourierFeatures(self.lines, frequencies, shares.sqrt()),))
+        design = replace(encoding.design, effects=(*encoding.design.effects, effect))
+        return replace(encoding, design=design)
+
+
+def tuned(encoding: Encoding, values: Tensor, targets: Tensor) -> Curve | None:
+    """Tune a process to standardised targets, or return None for a table that it does not suit."""
+    outcome, design = encoding.outcome, encoding.design
+    columns = [i for i, f in enumerate(encoding.features) if not isinstance(f, CategoryFeature)]
+    is_small = len(values) <= _MAX_ROWS and 0 < len(columns) <= min(_MAX_COLUMNS, len(values) / 2)
+    if not (is_small and isinstance(outcome, NumberOutcome) and design and design.time is None):
+        return None
+    lines = Lines(tuple(Line.of(values, column) for column in columns))
+    kernel, floor = RBF(per_column=True), outcome.min_sd / outcome.sd
+    result = kernel_evidence.tuned(kernel, None, floor, lines(values), targets.double())
+    lengths = values.new_tensor(result.kernel.settings["length_scale"]).expand(len(columns))
+    return Curve(lines, lengths, result.log_evidence, len(values))

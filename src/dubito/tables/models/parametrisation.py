@@ -1,0 +1,164 @@
+"""A sampler moves standardised weights and log scales, from which the model's weights follow.
+
+Each family of coefficients has a scale, and so have the network's last weights: one for the
+location, and one for the noise. With little evidence those two stay small, and the model is then
+linear with constant noise.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from dubito.network.additive import AdditiveNetwork
+from dubito.priors import Normal
+from dubito.tables.encoding import Encoding, NumberOutcome
+from dubito.tables.encoding.design import INPUTS, INTERCEPT
+from dubito.tables.linear import MixedModel
+from dubito.tables.linear.noise import balanced
+from dubito.tables.models.members import Weights, biases
+from dubito.tables.models.network import TableNetwork
+
+import os
+
+#: The prior medians of the last weights' scales, for the location and for the noise.
+_LOCATION_SCALE, _NOISE_SCALE = float(os.environ.get("LS", 0.4)), float(os.environ.get("NS", 0.15))
+#: The prior sds of the log scales. The terms' lie around the linear model's estimates.
+_LAYER_SPREAD, _TERM_SPREAD = 1.5, 1.0
+#: A prior of this precision holds a log scale still.
+_HELD = 1e8
+
+
+class Parametrisation:
+    """A parametrisation covers the inputs that are relevant, and the coefficients that have rows.
+
+    Args:
+        linear: The linear model of all the rows that will be sampled.
+        relevance: A factor for each of the network's inputs, where they are screened.
+    """
+
+    def __init__(
+        self,
+        encoding: Encoding,
+        network: TableNetwork,
+        linear: MixedModel,
+        relevance: Tensor | None = None,
+    ) -> None:
+        layout, self._encoding, self._is_screened = encoding.layout, encoding, relevance is not None
+        relevance = torch.ones(encoding.width) if relevance is None else relevance
+        self._inputs = relevance.nonzero()[:, 0]
+        self._network = replace(network, widths=(len(self._inputs), *network.widths[1:]))
+        self._families = torch.from_numpy(layout.families)
+        self._sds = torch.from_numpy(linear.sds).float()[self._families]
+        if self._is_screened:
+            sources = torch.from_numpy(layout.sources)
+            shares = relevance / relevance.square().mean().sqrt()
+            self._sds[: layout.dense] *= torch.where(sources >= 0, shares[sources].clamp_max(4), 1)
+        is_sampled = torch.from_numpy(linear.is_informed) & (self._sds > 0)
+        self._sampled = (is_sampled & (self._families != INTERCEPT)).nonzero()[:, 0]
+        self._dense = self._sampled[self._sampled < layout.dense]
+        used = [is_sampled[b.place].view(b.labels, b.width).any(0) for b in layout.blocks]
+        self._look_ups = torch.cat([torch.zeros(0, dtype=torch.bool), *used]).nonzero()[:, 0]
+        self._locations = self._network.locations
+        self._factors, self._scale_of = self._factors_and_scales(relevance[self._inputs])
+        self._module = self._built(0)
+
+    def prior(self, of_layers: dict[str, Normal], *, is_held: bool) -> dict[str, Normal]:
+        """Return the prior. A mode needs its scales held, since it would raise them without end."""
+        spreads = {"terms.layer_scales": _LAYER_SPREAD, "terms.family_scales": _TERM_SPREAD}
+        scales = {n: Normal(precision=_HELD if is_held else s**-2) for n, s in spreads.items()}
+        coefficients = {"terms.coefficients": Normal()} if len(self._sampled) else {}
+        return scales | coefficients | {f"layers.{name}": p for name, p in of_layers.items()}
+
+    def inputs(self, encoded: Tensor) -> Tensor:
+        """Return the columns of encoded rows that the sampled module takes."""
+        width, layout = self._encoding.width, self._encoding.layout
+        indices = width + layout.dense + self._look_ups
+        columns = torch.cat([self._inputs, width + self._dense, indices, indices + layout.look_ups])
+        inputs, count = encoded[:, columns], len(self._look_ups)
+        if count:
+            places = torch.zeros(len(self._families))
+            places[self._sampled] = torch.arange(float(len(self._sampled)))
+            inputs[:, -2 * count : -count] = places[inputs[:, -2 * count : -count].long()]
+        return inputs
+
+    @torch.no_grad()
+    def start(self, linear: MixedModel, seed: int) -> AdditiveNetwork:
+        """Return a module that predicts nearly as this linear model does."""
+        module, mean = self._built(seed), torch.from_numpy(linear.mean).float()
+        if len(self._look_ups):
+            mean = torch.from_numpy(linear.draw(1, np.random.default_rng(seed))[0][0])
+        if self._is_screened:
+            mean = mean * (self._families != INPUTS)[:, None]
+        module.terms["coefficients"].copy_(mean[self._sampled] / self._sds[self._sampled, None])
+        noise = biases(self._encoding, torch.tensor([max(linear.noise_sd, 0.1)]))
+        last = module.layers[-1].bias
+        last.copy_(self._locations.added(last + noise[0], mean[0]))
+        return module
+
+    def rewound(self, trained: Tensor, starts: Tensor) -> Tensor:
+        """Return trained parameters, with the labels' effects and the noise as they started."""
+        if not len(self._look_ups):
+            return trained
+        module, size = self._module, len(self._factors)
+        is_reset = torch.zeros(trained.shape[1], dtype=torch.bool)
+        is_reset[:size] = self._scale_of == 2
+        is_reset[module.layer_weights + len(self._dense) * self._locations.count : size] = True
+        outcome = self._encoding.outcome
+        if isinstance(outcome, NumberOutcome):
+            is_reset[
+                module.layer_weights - outcome.width + outcome.components : module.layer_weights
+            ] = True
+        return torch.where(is_reset.to(trained.device), starts, trained)
+
+    def weights(
+        self, parameters: Tensor, is_informed: NDArray[np.bool_], rng: np.random.Generator
+    ) -> Weights:
+        """Return the stored weights. Coefficients that no row informs are drawn from their prior."""
+        module, draws, count = self._module, len(parameters), self._locations.count
+        layers, sampled = module.weights(parameters).tensor_split([module.layer_weights], 1)
+        coefficients = torch.zeros(draws, len(self._families), count)
+        coefficients[:, self._sampled] = sampled.view(draws, -1, count)
+        free = torch.from_numpy(~is_informed).nonzero()[:, 0]
+        noise = torch.from_numpy(balanced(len(free) * count, draws, rng).T.copy()).float()
+        sds = self._sds[free] * module.scales(parameters)[:, self._family_scales[free]]
+        coefficients[:, free] = sds[..., None] * noise.view(draws, len(free), count)
+        units = self._network.widths[1]
+        first, later = layers.tensor_split([units * len(self._inputs)], 1)
+        wide = first.new_zeros(draws, units, self._encoding.width)
+        wide[:, :, self._inputs] = first.unflatten(1, (units, -1))
+        return Weights(torch.cat([wide.flatten(1), later], 1), coefficients)
+
+    @property
+    def _family_scales(self) -> Tensor:
+        """Return each coefficient's log scale, counted from 1, after the two of the layers."""
+        return self._families + 2
+
+    def _factors_and_scales(self, relevance: Tensor) -> tuple[Tensor, Tensor]:
+        layers = self._network.layers(0)
+        factors = [torch.ones_like(parameter) for parameter in layers.parameters()]
+        scale_of = [torch.zeros_like(factor, dtype=torch.long) for factor in factors]
+        factors[0] *= relevance
+        outcome = self._encoding.outcome
+        means = outcome.components if isinstance(outcome, NumberOutcome) else outcome.width
+        factors[-2][:means], factors[-2][means:] = _LOCATION_SCALE, _NOISE_SCALE
+        scale_of[-2][:means], scale_of[-2][means:] = 1, 2
+        repeats = self._locations.count
+        factors.append(self._sds[self._sampled].repeat_interleave(repeats))
+        scale_of.append(self._family_scales[self._sampled].repeat_interleave(repeats))
+        return _flat(factors), _flat(scale_of)
+
+    def _built(self, seed: int) -> AdditiveNetwork:
+        scales = {"layer_scales": 2, "family_scales": max(1, int(self._families.max()))}
+        sizes = len(self._dense), len(self._look_ups)
+        layers = self._network.layers(seed)
+        return AdditiveNetwork(
+            layers, self._locations, *sizes, self._factors, self._scale_of, scales
+        )
+
+
+def _flat(parts: Sequence[Tensor]) -> Tensor:
+    return torch.cat([part.flatten() for part in parts])

@@ -1,0 +1,164 @@
+"""This module samples a network together with the terms beside it, for all rows and each split."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dubito.inference import FlatPrior, Problem, Target, train
+from dubito.posterior import Draws, NetworkPosterior
+from dubito.runtime import Run
+from dubito.tables.linear import training_inputs
+from dubito.tables.models import relevance
+from dubito.tables.models.learners import child_run
+from dubito.tables.models.members import LinearMember, SampledMember
+from dubito.tables.models.parametrisation import Parametrisation
+from dubito.tables.models.recipe import BATCH_SIZE, Recipe
+from dubito.tables.models.splits import FOLDS
+
+#: A chain is lost if its held-out rows cost it more nats than this for each row or weight.
+_LOST_NATS = 5
+#: Adam's rates. Minibatches are too noisy for that of full batches.
+_RATE, _MINIBATCH_RATE = 0.01, 0.005
+
+
+class Subset(NamedTuple):
+    """A subset is some rows, and the linear model of them, from which the chains start."""
+
+    rows: Tensor
+    linear: LinearMember
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """A sampler holds the rows' values, and their targets as the network takes them."""
+
+    values: Tensor
+    targets: Tensor
+    recipe: Recipe
+    device: torch.device
+
+    def fit(self, subsets: Sequence[Subset], run: Run) -> list[SampledMember]:
+        """Return a member for each subset, of which the first has all the rows."""
+        whole, *parts = subsets
+        design = whole.linear.encoding.design
+        if self.recipe.is_screened or (design is not None and design.time is not None):
+            # Neither the choice of columns nor the chains of a forecast may see scored rows.
+            counts = [FOLDS, *[self.recipe.chains // FOLDS] * len(parts)]
+            return [
+                self._alone(subset, chains, child_run(run, index, len(subsets)))
+                for index, (subset, chains) in enumerate(zip(subsets, counts, strict=True))
+            ]
+        form, inputs = self._parametrised(whole)
+        two_parts = self._on_minibatches if self.recipe.is_streamed else self._on_folds
+        posteriors = two_parts(form, inputs, parts, run)
+        return [self._member(s, form, p) for s, p in zip(subsets, posteriors, strict=True)]
+
+    def _alone(self, subset: Subset, chains: int, run: Run) -> SampledMember:
+        form, inputs = self._parametrised(subset)
+        problem = self._problem(form, inputs, self.targets[subset.rows], [subset] * chains, run)
+        recipe = self.recipe
+        method = recipe.streamed(0.5, chains) if recipe.is_streamed else recipe.on_folds(chains)
+        return self._member(subset, form, method.fit(self._trained(form, problem, run), run))
+
+    def _on_folds(
+        self, form: Parametrisation, inputs: Tensor, parts: Sequence[Subset], run: Run
+    ) -> list[NetworkPosterior]:
+        """Let each chain sample one subset at first, and then go on from there with all rows."""
+        recipe, each = self.recipe, self.recipe.chains // len(parts)
+        by_chain = [part for part in parts for _ in range(each)]
+        problem = self._problem(form, inputs, self.targets, by_chain, run)
+        masks = torch.zeros(len(by_chain), problem.rows)
+        for mask, part in zip(masks, by_chain, strict=True):
+            mask[part.rows] = 1
+        masked = replace(problem, fold_masks=masks.to(self.device))
+        child = run.child("held out", label="1 of 2")
+        first = recipe.on_folds(recipe.chains).fit(self._trained(form, masked, child), child)
+        draws = torch.arange(len(first.draws)).chunk(len(parts))
+        run, ends = run.child("all rows", label="2 of 2"), _last_draws(first)
+        if not (is_sound := _is_sound(ends, masked, run)).all():
+            ends = ends.where(is_sound, self._trained(form, problem, run).starts)
+        whole = recipe.on_all_rows.fit(replace(problem, starts=ends), run)
+        return [whole, *(replace(first, draws=first.draws[index]) for index in draws)]
+
+    def _on_minibatches(
+        self, form: Parametrisation, inputs: Tensor, parts: Sequence[Subset], run: Run
+    ) -> list[NetworkPosterior]:
+        """Run Adam and SGHMC on one subset at first, and then SGHMC on all rows."""
+        recipe, (part,) = self.recipe, parts
+        rows = part.rows if part.rows[-1] >= len(part.rows) else slice(len(part.rows))
+        problem = self._problem(form, inputs[rows], self.targets[rows], [part] * recipe.chains, run)
+        child = run.child("held out", label="1 of 2")
+        first = recipe.streamed(0.4, recipe.chains).fit(self._trained(form, problem, child), child)
+        problem = self._problem(form, inputs, self.targets, [part], run)
+        problem, method = (
+            replace(problem, starts=_last_draws(first)),
+            recipe.streamed(0.6, recipe.chains),
+        )
+        return [method.fit(problem, run.child("all rows", label="2 of 2")), first]
+
+    def _parametrised(self, subset: Subset) -> tuple[Parametrisation, Tensor]:
+        """Return the parametrisation for a subset, and its rows as that takes them."""
+        encoding, network = subset.linear.encoding, self.recipe.network
+        assert network is not None
+        inputs, scales = training_inputs(encoding, self.values[subset.rows]), None
+        if self.recipe.is_screened:
+            scales = relevance.scales(inputs[:, : encoding.width], self.targets[subset.rows])
+        form = Parametrisation(encoding, network, subset.linear.model, scales)
+        return form, form.inputs(inputs)
+
+    def _problem(
+        self,
+        form: Parametrisation,
+        inputs: Tensor,
+        targets: Tensor,
+        by_chain: Sequence[Subset],
+        run: Run,
+    ) -> Problem:
+        pairs = zip(by_chain, run.seeds("start", len(by_chain)), strict=True)
+        return Problem.pose(
+            [form.start(subset.linear.model, seed).to(self.device) for subset, seed in pairs],
+            (inputs, targets),
+            by_chain[0].linear.encoding.outcome.likelihood,
+            prior=form.prior(self.recipe.prior, is_held=False),
+            batch_size=BATCH_SIZE if self.recipe.is_streamed else None,
+        )
+
+    def _trained(self, form: Parametrisation, problem: Problem, run: Run) -> Problem:
+        """Return the problem with its starts trained towards a mode."""
+        prior = FlatPrior.over(problem.network.layout, form.prior(self.recipe.prior, is_held=True))
+        mode = Target(problem, prior, for_mode=True, threads=run.threads)
+        rate = _MINIBATCH_RATE if self.recipe.is_streamed else _RATE
+        starts, _ = train(mode, problem.starts, run, epochs=self.recipe.epochs, learning_rate=rate)
+        import os
+
+        if os.environ.get("RESET", "1") == "1":
+            starts = replace(starts, weights=form.rewound(starts.weights, problem.starts.weights))
+        return replace(problem, starts=starts)
+
+    def _member(
+        self, subset: Subset, form: Parametrisation, posterior: NetworkPosterior
+    ) -> SampledMember:
+        assert self.recipe.network is not None
+        encoding, model = subset.linear.encoding, subset.linear.model
+        return SampledMember(encoding, self.recipe.network, posterior, form, model.is_informed)
+
+
+def _last_draws(posterior: NetworkPosterior) -> Draws:
+    length = len(posterior.draws) // posterior.chains
+    return posterior.draws[length - 1 :: length]
+
+
+def _is_sound(ends: Draws, folded: Problem, run: Run) -> Tensor:
+    """Return a mask of the chains that their folds did not take wholly by surprise.
+
+    A chain that predicts almost no noise where a new row is far off stands on a cliff, and the
+    sampler's steps there are too short ever to bring it down. It must be trained afresh.
+    """
+    problem, prior = replace(folded, fold_masks=None), folded.flat_prior()
+    on_all, on_fold = (Target(p, prior, threads=run.threads) for p in (problem, folded))
+    position = on_all.position(ends)
+    tolerance = _LOST_NATS * max(problem.rows, on_all.size)
+    return on_all(position)[0] > on_fold(position)[0] - tolerance

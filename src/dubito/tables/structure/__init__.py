@@ -1,0 +1,1 @@
+"""This package finds out how a table's rows depend on each other, and chooses its terms."""

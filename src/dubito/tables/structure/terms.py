@@ -1,0 +1,204 @@
+"""This module chooses a table's terms, and its target's transform, by a linear model's evidence."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dubito.distributions import AsinhTransform
+from dubito.tables.encoding import CategoryFeature, Encoding, Feature, NumberFeature, NumberOutcome
+from dubito.tables.encoding.bases import Line, Lines
+from dubito.tables.encoding.columns import MANY_LABELS
+from dubito.tables.encoding.design import Design, Effect
+from dubito.tables.encoding.outcomes import number_outcome
+from dubito.tables.linear import MixedModel, regress, smooth, training_inputs
+from dubito.tables.structure import dependence, timing
+from dubito.tables.structure.discovery import Findings
+
+#: Among many labels, the network sees those that have this share of the rows, and so many rows.
+_INDICATED_SHARE, _INDICATED_ROWS = 0.02, 20
+#: With so many rows for each time, the network can learn how other inputs' effects change.
+_ROWS_PER_TIME = 20
+#: Groups may differ in their slopes on so many inputs, and need so many rows each to show it.
+_MAX_SLOPES, _ROWS_FOR_SLOPES = 4, 5
+#: Labels × their coefficients × the dense ones may be this at most, which bounds the memory.
+_MAX_COUPLING = 3e7
+#: An effect is dropped if the data determine fewer of its coefficients than this.
+_MIN_DETERMINED = 1.0
+#: A column's other form must be better by this in squared z-scores. So many columns are tried.
+_CLEARLY_BETTER, _MAX_DOUBTFUL = 9.0, 30
+
+
+def chosen(encoding: Encoding, values: Tensor, targets: Tensor, found: Findings) -> Encoding:
+    """Return the encoding with a design, and with what the network sees of each feature."""
+    features = [_for_network(f, i, values, found) for i, f in enumerate(encoding.features)]
+    if found.time is not None:
+        numbers = [i for i, f in enumerate(features) if not isinstance(f, CategoryFeature)]
+        is_shared = len(values) >= _ROWS_PER_TIME * len(values[:, found.time].unique())
+        for index in (found.time, *timing.echoes(values.numpy(), found.time, numbers)):
+            seen = "held" if is_shared and index == found.time else "hidden"
+            features[index] = replace(features[index], time_input=seen)  # type: ignore[arg-type]
+    encoding = replace(encoding, features=tuple(features))
+    plain, doubtful = _lines(encoding, values, found.time)
+    effects = [Effect((), i) for i, f in enumerate(features) if _is_looked_up(f, i, found)]
+    optional = _slopes(encoding, values, targets, found)
+    if found.time is not None:
+        trend = Line.of(values, found.time)
+        effects += [
+            *timing.core_effects(trend, len(values)),
+            *(Effect((s,)) for s in found.seasons),
+        ]
+        optional += timing.optional_effects(trend, found.seasons, found.series)
+    pilot = _Pilot(encoding, values, targets, Design(plain, (), found.time, found.group))
+    optional = [effect for effect in optional if pilot.affords(effects, effect)]
+    pilot.choose_scales([*effects, *optional], doubtful)
+    if optional:
+        model, families = pilot.fit([*effects, *optional])
+        pairs = zip(optional, families[len(effects) :], strict=True)
+        effects += [effect for effect, f in pairs if model.determined[f] >= _MIN_DETERMINED]
+    if found.time is not None:
+        choices = [
+            [*effects, shock] for shock in timing.shocks(found.time, pilot.times, len(values))
+        ]
+        effects = max([effects, *choices], key=lambda trial: pilot.fit(trial)[0].log_evidence)
+    return pilot.encoding_with(effects)
+
+
+def _is_looked_up(feature: Feature, index: int, found: Findings) -> bool:
+    is_labels = isinstance(feature, CategoryFeature)
+    return index == found.group or (is_labels and getattr(feature, "count", 0) >= MANY_LABELS)
+
+
+def _for_network(feature: Feature, index: int, values: Tensor, found: Findings) -> Feature:
+    """Leave rare labels to their effects, and groups too, or the network would learn them by heart."""
+    if not isinstance(feature, CategoryFeature) or not _is_looked_up(feature, index, found):
+        return feature
+    if index == found.group:
+        return replace(feature, indicators=0, expects_new=True)
+    counts = values[:, index][values[:, index] >= 0].long().bincount()
+    least = max(_INDICATED_ROWS, _INDICATED_SHARE * len(values))
+    return replace(feature, indicators=int((counts >= least).sum()))
+
+
+def _lines(
+    encoding: Encoding, values: Tensor, time: int | None
+) -> tuple[tuple[Line, ...], list[Line]]:
+    """Return the lines of the columns with light tails, and those of the others."""
+    plain, doubtful, limit = [], [], np.sqrt(2 * np.log(len(values))) + 2
+    for index, feature in enumerate(encoding.features):
+        if not isinstance(feature, CategoryFeature) and index != time:
+            scale = feature.scale
+            line = Line.of(values, index) if scale.knee else Line(index, scale.mean, scale.sd)
+            farthest = max(scale.high - line.centre, line.centre - scale.low) / line.sd
+            is_heavy = scale.knee or farthest > limit
+            (doubtful if is_heavy and not feature.time_input else plain).append(line)
+    return tuple(plain), doubtful
+
+
+def _slopes(encoding: Encoding, values: Tensor, targets: Tensor, found: Findings) -> list[Effect]:
+    """Return each group's own slope, on the inputs that go most with the target within groups."""
+    if found.group is None:
+        return []
+    codes = values[:, found.group].unique(return_inverse=True)[1].numpy()
+    if len(codes) < _ROWS_FOR_SLOPES * (codes.max() + 1):
+        return []
+    outcome = encoding.outcome.for_network(targets).double().numpy()[:, None]
+    within, links = dependence.without_means(outcome, codes)[:, 0], {}
+    for index, feature in enumerate(encoding.features[:200]):
+        if isinstance(feature, NumberFeature) and not (feature.time_input or feature.scale.knee):
+            line = Line.of(values, index)
+            varying = dependence.without_means(line(values).numpy(), codes)[:, 0]
+            links |= {line: abs(varying @ within)} if varying.std() > 0.1 else {}
+    strongest = sorted(links, key=lambda line: -links[line])[:_MAX_SLOPES]
+    return [Effect((line,), found.group) for line in strongest]
+
+
+class _Pilot:
+    """A pilot tries designs on all the rows, or on a sample of many."""
+
+    def __init__(self, encoding: Encoding, values: Tensor, targets: Tensor, design: Design) -> None:
+        self._encoding, self._design, self._all_targets = encoding, design, targets
+        self.times = timing.distinct(values[:, design.time or 0].numpy())
+        rows = dependence.pilot_rows(self.encoding_with([]), len(values))
+        self._values, self._targets = values[rows], targets[rows]
+
+    def encoding_with(self, effects: Sequence[Effect]) -> Encoding:
+        design = replace(self._design, effects=tuple(effects))
+        return replace(self._encoding, design=design.over(self.times))
+
+    def affords(self, effects: Sequence[Effect], effect: Effect) -> bool:
+        layout = self.encoding_with([*effects, effect]).layout
+        sizes = [block.labels * block.width for block in layout.blocks if block.width > 1]
+        locations = (
+            1 if isinstance(outcome := self._encoding.outcome, NumberOutcome) else outcome.width - 1
+        )
+        return max([0, *sizes]) * max(layout.dense, 100) * locations <= _MAX_COUPLING
+
+    def fit(self, effects: Sequence[Effect]) -> tuple[MixedModel, list[int]]:
+        """Return the model with these effects, and the family of each."""
+        encoding = self.encoding_with(effects)
+        targets = encoding.outcome.for_network(self._targets)
+        model = regress(encoding, training_inputs(encoding, self._values), targets)
+        return model, encoding.design_matrix.effect_families
+
+    def choose_scales(self, effects: Sequence[Effect], doubtful: list[Line]) -> None:
+        """Choose the target's transform, and which heavy-tailed inputs enter as they are."""
+        start, design, tried = self._encoding, self._design, doubtful[:_MAX_DOUBTFUL]
+        if self.encoding_with(effects).layout.dense > len(self._values):
+            tried = []
+        outcomes, results = self._outcomes(), []
+        for outcome in outcomes:
+            self._encoding, self._design = replace(start, outcome=outcome), design
+            preferred = self._straight(effects, tried) if tried else {}
+            is_straight = (preferred.get(line, not self._has_knee(line)) for line in doubtful)
+            lines = [line for line, keep in zip(doubtful, is_straight, strict=True) if keep]
+            self._design = replace(design, lines=(*design.lines, *lines))
+            evidence = self._evidence(effects) if len(outcomes) > 1 else 0
+            results.append((evidence, self._encoding, self._design))
+        _, self._encoding, self._design = max(results, key=lambda result: result[0])
+
+    def _has_knee(self, line: Line) -> bool:
+        return bool(self._encoding.features[line.column].scale.knee)  # type: ignore[union-attr]
+
+    def _straight(self, effects: Sequence[Effect], lines: list[Line]) -> dict[Line, bool]:
+        """Fit both forms of each column at once, and say where one of them is clearly needed."""
+        both = self.encoding_with([Effect((Lines(tuple(lines)),)), *effects])
+        targets, layout = both.outcome.for_network(self._targets), both.layout
+        model = regress(both, training_inputs(both, self._values), targets)
+        if model.row_space is not None:
+            return {}
+        variances = [factor.variances() for factor in model.factors]
+        scores = (model.mean**2 / np.transpose(variances)).max(1)
+        straight = scores[layout.families == both.design_matrix.effect_families[0]]
+        starts = [both.places[line.column].start for line in lines]
+        squashed = [scores[np.flatnonzero(layout.sources == start)[0]] for start in starts]
+        gaps = zip(lines, straight - squashed, strict=True)
+        return {line: bool(gap > 0) for line, gap in gaps if abs(gap) > _CLEARLY_BETTER}
+
+    def _outcomes(self) -> list[NumberOutcome] | list:  # type: ignore[type-arg]
+        """Return the target as it was learnt, as it is, and for a series as a logarithm."""
+        outcome = self._encoding.outcome
+        if not isinstance(outcome, NumberOutcome):
+            return [outcome]
+        transforms, least = [outcome.transform, None], outcome.extremes[0]
+        if self._design.time is not None and least > 0 and len(self._all_targets.unique()) > 12:
+            transforms.append(AsinhTransform(0.0, max(least / 10, outcome.step)))
+        values, written = self._all_targets.numpy(), outcome.number_format
+        choices = (
+            number_outcome(outcome.name, values, written, t) for t in dict.fromkeys(transforms)
+        )
+        return [replace(choice, extrapolates=True) for choice in choices]
+
+    def _evidence(self, effects: Sequence[Effect]) -> float:
+        """Return the log evidence for the target in its own units, under a line or a smooth curve."""
+        encoding = self.encoding_with(effects)
+        outcome, evidence = encoding.outcome, self.fit(effects)[0].log_evidence
+        assert isinstance(outcome, NumberOutcome)
+        if curve := smooth.tuned(encoding, self._values, outcome.for_network(self._targets)):
+            evidence = max(evidence, curve.log_evidence)
+        slopes = (
+            outcome.transform.log_jacobian(self._targets) if outcome.transform else torch.zeros(1)
+        )
+        return evidence + slopes.sum().item() - len(self._targets) * np.log(outcome.sd)

@@ -1,0 +1,264 @@
+"""This module fits a recipe to all rows and to each split, and scores the splits' test rows."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from dubito.checks import Check
+from dubito.diagnostics import held_out_checks
+from dubito.predictive import Pointwise, Predictive, scores
+from dubito.runtime import Run, seeded
+from dubito.tables import checks
+from dubito.tables.encoding import Encoding
+from dubito.tables.linear import regress, smooth, training_inputs, with_recent_noise
+from dubito.tables.models import members
+from dubito.tables.models.learners import PlainLearner
+from dubito.tables.models.members import LinearMember, Member
+from dubito.tables.models.recipe import DRAWS, Recipe
+from dubito.tables.models.sampling import Sampler, Subset
+from dubito.tables.models.splits import Kind, Split, Splitter
+from dubito.tables.posterior import HeldOut, RowSample, ScoredRows, TablePosterior
+from dubito.tables.preparation import Prepared
+from dubito.tables.recognition import RowFilter
+
+#: A fit keeps so many rows for its report, which bounds the time of the plots.
+_REPORT_ROWS = 2000
+#: Each split's model has so many draws.
+_SPLIT_DRAWS = 100
+_NAMES = {"linear": "a linear model", "smooth": "a Gaussian process", "network": "a network"}
+
+
+@dataclass(frozen=True)
+class Rows:
+    """This holds a table's distinct rows, in the splitter's order.
+
+    Attributes:
+        encoding: The method's own.
+        additive: That of the linear model, which every method is compared with.
+        lines: Where each row came from, in the `source` and counted in the `unit`.
+        repeats: How many of the table's rows each stands for.
+    """
+
+    encoding: Encoding
+    additive: Encoding
+    values: Tensor
+    targets: Tensor
+    lines: NDArray[np.int64]
+    repeats: Tensor
+    splitter: Splitter
+    source: str
+    unit: str
+
+    @classmethod
+    def of(cls, prepared: Prepared, encoding: Encoding, recipe: Recipe, run: Run) -> Self:
+        design, values, table = prepared.encoding.design, prepared.values, prepared.table
+        assert design is not None
+        clusters = None if prepared.clusters is None else torch.from_numpy(prepared.clusters)
+        splitter = Splitter(
+            clusters if design.group is None else values[:, design.group],
+            design.group is not None,
+            None if design.time is None else values[:, design.time],
+            recipe.is_streamed,
+        )
+        order, splitter = splitter.ordered(prepared.targets, run.child("folds").seed)
+        return cls(
+            encoding,
+            encoding if encoding.design else prepared.encoding,
+            values[order],
+            prepared.targets[order],
+            table.lines[prepared.rows][order.numpy()],
+            torch.from_numpy(prepared.repeats)[order],
+            splitter,
+            table.name,
+            table.unit,
+        )
+
+
+class _Test(NamedTuple):
+    """A test is one kind of held-out rows, with the index of the split that holds out each part."""
+
+    kind: Kind
+    parts: list[tuple[int, Tensor]]
+
+    @property
+    def rows(self) -> Tensor:
+        return torch.cat([rows for _, rows in self.parts])
+
+    def predictions(
+        self, models: Sequence[TablePosterior], values: Tensor, targets: Tensor
+    ) -> Iterator[tuple[Predictive, Tensor]]:
+        for index, rows in self.parts:
+            yield from models[index].predict_pieces(values[rows], targets[rows])
+
+    def losses(self, models: Sequence[TablePosterior], rows: Rows) -> Tensor:
+        """Return each row's NLL."""
+        pairs = self.predictions(models, rows.values, rows.targets)
+        return torch.cat([-p.log_prob(targets).double().cpu() for p, targets in pairs])
+
+
+def fit_rows(rows: Rows, recipe: Recipe, run: Run, device: torch.device) -> TablePosterior:
+    """Return the model of all the rows, with the scores and the checks of the splits' models."""
+    splits = rows.splitter.splits(len(rows.targets))
+    subsets, tests = [torch.arange(len(rows.targets)), *(s.train for s in splits)], _tests(splits)
+    mix = functools.partial(_mixed, seed=run.child("draws").seed, device=device)
+    with torch.inference_mode(False), seeded(run.seed, device):
+        if rows.encoding.design is None:
+            linear = [mix([_linear(rows, subset)], [_SPLIT_DRAWS]) for subset in subsets[1:]]
+            (model, *on_splits), notes = _plain_models(rows, subsets, recipe, run, device), []
+        else:
+            fitted = _members(rows, subsets, recipe, run, device)
+            model, on_splits, linear, notes = _mixtures(rows, fitted, tests, mix)
+    results = {test.kind: _scored(rows, test, on_splits) for test in tests}
+    summaries = {kind: scores.summarise(values) for kind, (values, _) in results.items()}
+    dependent = [test for test in tests if test.kind != "shuffled"]
+    test = max(dependent or tests, key=lambda test: summaries[test.kind]["nll"])
+    values, places = results[test.kind]
+    baseline = None if recipe.is_linear else test.losses(linear, rows)[places]
+    verdicts = _checks(rows, recipe, values, test.rows[places], baseline)
+    scored: dict[str, ScoredRows] = {
+        t.kind: ScoredRows(results[t.kind][0], rows.lines[t.rows[results[t.kind][1]].numpy()])
+        for t in tests
+    }
+    return replace(
+        model,
+        row_filter=RowFilter.of(model.encoding.inputs(rows.values)),
+        checks=(*verdicts, *notes, *model.inner.checks),
+        scores=summaries[test.kind],
+        scored_on=test.kind,
+        other_scores={kind: other for kind, other in summaries.items() if kind != test.kind},
+        held_out=_held_out(rows, test, on_splits, scored),
+    )
+
+
+def _tests(splits: Sequence[Split]) -> list[_Test]:
+    kinds = dict.fromkeys(kind for split in splits for kind in split.tests)
+    return [
+        _Test(kind, [(i, s.tests[kind]) for i, s in enumerate(splits) if kind in s.tests])
+        for kind in kinds
+    ]
+
+
+def _plain_models(
+    rows: Rows, subsets: Sequence[Tensor], recipe: Recipe, run: Run, device: torch.device
+) -> list[TablePosterior]:
+    encoding, outcome = rows.encoding, rows.encoding.outcome
+    data = encoding.inputs(rows.values), outcome.for_network(rows.targets)
+    posteriors = PlainLearner(*data, outcome, recipe, device).fit(subsets, run)
+    return [TablePosterior(inner=posterior, encoding=encoding) for posterior in posteriors]
+
+
+def _linear(rows: Rows, subset: Tensor, encoding: Encoding | None = None) -> LinearMember:
+    values = rows.values[subset]
+    encoding = encoding or rows.additive.up_to(values)
+    targets = encoding.outcome.for_network(rows.targets)[subset]
+    model = regress(encoding, inputs := training_inputs(encoding, values), targets)
+    if encoding.design and encoding.design.time is not None:
+        model = with_recent_noise(model, encoding, inputs, targets, values[:, encoding.design.time])
+    return LinearMember(encoding, model)
+
+
+def _members(
+    rows: Rows, subsets: Sequence[Tensor], recipe: Recipe, run: Run, device: torch.device
+) -> dict[str, Sequence[Member]]:
+    """Return each kind of member, fitted to each subset."""
+    linear, encoding = [_linear(rows, subset) for subset in subsets], rows.encoding
+    fitted: dict[str, Sequence[Member]] = {"linear": linear}
+    if recipe.is_linear:
+        return fitted
+    targets, curves = encoding.outcome.for_network(rows.targets), []
+    for subset in subsets:
+        curve = smooth.tuned(encoding, rows.values[subset], targets[subset])
+        if curve is None or (not curves and curve.log_evidence < linear[0].model.log_evidence + 1):
+            break
+        curves.append(_linear(rows, subset, curve.added_to(encoding)))
+    else:
+        fitted["smooth"] = curves
+    if recipe.network:
+        sampler = Sampler(rows.values, targets, recipe, device)
+        fitted["network"] = sampler.fit(list(map(Subset, subsets, linear)), run)
+    return fitted
+
+
+def _mixed(
+    parts: Sequence[Member], counts: Sequence[int], *, seed: int, device: torch.device
+) -> TablePosterior:
+    posterior, encoding = members.mixture(parts, counts, seed, device)
+    return TablePosterior(inner=posterior, encoding=encoding)
+
+
+def _mixtures(
+    rows: Rows,
+    fitted: dict[str, Sequence[Member]],
+    tests: Sequence[_Test],
+    mix: Callable[[Sequence[Member], Sequence[int]], TablePosterior],
+) -> tuple[TablePosterior, list[TablePosterior], list[TablePosterior], list[Check]]:
+    """Return the mixture for all rows and for each split, the splits' linear models, and a note.
+
+    The members are weighed on later rows and new groups, where there are such tests.
+    """
+    whole, *by_split = zip(*fitted.values(), strict=True)
+    alone = [[mix([m], [_SPLIT_DRAWS]) for m in kind[1:]] for kind in fitted.values()]
+    if len(fitted) == 1:
+        return mix(whole, [DRAWS]), alone[0], alone[0], []
+    tests = [test for test in tests if test.kind != "shuffled"] or tests
+    losses = [torch.stack([test.losses(models, rows) for models in alone], 1) for test in tests]
+    units = [len(tests) * rows.splitter.units(t.kind, t.rows) + i for i, t in enumerate(tests)]
+    counts = members.counts_of(members.shares(torch.cat(losses), torch.cat(units)), DRAWS)
+    used = {name: count for name, count in zip(fitted, counts, strict=True) if count}
+    import os
+
+    if os.environ.get("V"):
+        print([l.mean(0) for l in losses])
+    if list(used) == ["network"]:
+        counts[-1] = len(whole[-1].sampled.draws)  # type: ignore[attr-defined]
+    on_splits = alone[list(fitted).index(next(iter(used)))]
+    if len(used) > 1:
+        on_splits = [mix(parts, [2 * (count // 8) for count in counts]) for parts in by_split]
+    parts = ", ".join(f"{count / DRAWS:.0%} {_NAMES[name]}" for name, count in used.items())
+    note = Check("mixture", len(used), "ok", f"By how each predicted unseen rows, it is {parts}.")
+    return mix(whole, counts), on_splits, alone[0], [note]
+
+
+def _scored(rows: Rows, test: _Test, models: Sequence[TablePosterior]) -> tuple[Pointwise, Tensor]:
+    """Return the scores of a test's rows, each as often as it occurs, and their places in it."""
+    values = scores.pointwise(test.predictions(models, rows.values, rows.targets))
+    values["row"] = rows.splitter.units(test.kind, test.rows).double()
+    places = torch.arange(len(test.rows)).repeat_interleave(rows.repeats[test.rows])
+    return {name: column[places] for name, column in values.items()}, places
+
+
+def _checks(
+    rows: Rows, recipe: Recipe, values: Pointwise, index: Tensor, baseline: Tensor | None
+) -> list[Check]:
+    """Check the held-out scores of these rows, beside the NLL of a linear model."""
+    # Outliers have a check of their own, and would swamp these.
+    usual = ~checks.outlier_mask(values)
+    scored = {name: column[usual] for name, column in values.items()}
+    is_default = recipe.name == "mclmc" or recipe.is_streamed
+    remedy = "Try --effort thorough." if is_default else "Leave --method out."
+    return [
+        *held_out_checks.of(scored, None, remedy),
+        *([] if baseline is None else checks.against_a_line(scored, baseline[usual])),
+        *checks.outliers(values, rows.lines[index.numpy()], rows.unit),
+        *checks.leaks(rows.encoding, rows.values, rows.targets),
+    ]
+
+
+def _held_out(
+    rows: Rows, test: _Test, models: Sequence[TablePosterior], scored: dict[str, ScoredRows]
+) -> HeldOut:
+    """Keep copies of only some rows, so that the model does not hold on to the whole table."""
+    step = -(-len(test.rows) // _REPORT_ROWS)
+    some = _Test(test.kind, [(index, part[::step]) for index, part in test.parts])
+    kept, sizes = some.rows, [len(part) for _, part in some.parts]
+    sample = RowSample(rows.source, rows.unit, rows.lines[kept.numpy()], rows.values[kept])
+    local = zip((i for i, _ in some.parts), torch.arange(len(kept)).split(sizes), strict=True)
+    arguments = models, sample.values, rows.targets[kept]
+    predictions = functools.partial(_Test(test.kind, list(local)).predictions, *arguments)
+    return HeldOut(scored, sample, predictions)
