@@ -71,17 +71,24 @@ class AdditiveNetwork(nn.Module):
         return parameters[..., : len(self.factors)] * self.factors * scales
 
     def forward(self, inputs: Tensor) -> Tensor:
-        weights = self.weights(torch.cat([part.flatten() for part in self.parameters()]))
-        ends = [self.dense, self.look_ups, self.look_ups]
+        return self.outputs(torch.cat([p.flatten() for p in self.parameters()])[None], inputs)[0]
+
+    def outputs(self, parameters: Tensor, inputs: Tensor) -> Tensor:
+        """Return the outputs `(draws, rows, width)` under flat parameters `(draws, D)`."""
+        weights, ends = self.weights(parameters), [self.dense, self.look_ups, self.look_ups]
         hidden, dense, indices, values = inputs.split([inputs.shape[1] - sum(ends), *ends], 1)
         for layer in self.layers:
             if isinstance(layer, nn.Linear):
                 sizes = [layer.weight.numel(), layer.out_features]
-                matrix, bias, weights = weights.split([*sizes, len(weights) - sum(sizes)])
-                hidden = torch.addmm(bias, hidden, matrix.view_as(layer.weight).T)
+                matrix, bias, weights = weights.split([*sizes, weights.shape[1] - sum(sizes)], 1)
+                hidden = hidden @ matrix.unflatten(1, layer.weight.shape).mT + bias[:, None]
             else:
                 hidden = layer(hidden)
-        coefficients = weights.view(-1, self.locations.count)
-        looked_up = coefficients[indices.long().clamp(0, len(coefficients) - 1)]
-        locations = dense @ coefficients[: self.dense] + (values[..., None] * looked_up).sum(1)
+        if not weights.shape[1]:
+            return hidden
+        coefficients = weights.unflatten(1, (-1, self.locations.count))
+        locations = hidden[..., :1] * 0 if not self.dense else dense @ coefficients[:, : self.dense]
+        for k in range(self.look_ups):
+            places = indices[:, k].long().clamp(0, coefficients.shape[1] - 1)
+            locations = locations + values[:, k, None] * coefficients.index_select(1, places)
         return self.locations.added(hidden, locations)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from dubito.data import Inputs
 from dubito.errors import InputError
 from dubito.network import engines, modules, trials
+from dubito.network.additive import AdditiveNetwork
 from dubito.network.conventions import Conventions
 from dubito.network.engines import Engine, select
 from dubito.network.kernel.mlp import Mlp, has_only_mlp_layers
@@ -350,6 +351,8 @@ class Network:
                 yield slice(start, start + together), cut
 
     def _run_piece(self, weights: Tensor, buffers: Mapping[str, Tensor], inputs: Inputs) -> Tensor:
+        if type(self.module) is AdditiveNetwork:  # It runs all draws at once, in a trace too.
+            return self.module.outputs(weights, *inputs.args)
         if len(weights) == 1 or self.torch_engine(inputs) == "loop":
             return engines.loop(self.call, weights, buffers, inputs)
         try:

@@ -12,9 +12,21 @@ from dubito.plots.predictions import (
     confusion,
     coverage,
     effect,
+    forecast,
     predictions,
     reliability,
+    spread,
     uncertainty,
 )
 
-__all__ = ["chains", "confusion", "coverage", "effect", "predictions", "reliability", "uncertainty"]
+__all__ = [
+    "chains",
+    "confusion",
+    "coverage",
+    "effect",
+    "forecast",
+    "predictions",
+    "reliability",
+    "spread",
+    "uncertainty",
+]

@@ -143,6 +143,45 @@ def effect(
     return style.legend(ax)
 
 
+def forecast(
+    past: Any,
+    truth: Any,
+    times: Any,
+    mean: Any,
+    lower: Any,
+    upper: Any,
+    *,
+    name: str = "Time",
+    of: str = "Value",
+    ax: "style.Axes | None" = None,
+) -> "style.Axes":
+    """Plot the `truth` at `past` times, and a forecast with its band at other `times`."""
+    (mean, lower, upper), ax = _flat(mean, lower, upper), style.axis(ax, name, of)
+    ax.plot(
+        past, *_flat(truth), color=style.GREY, marker=".", markersize=3, lw=0.8, label="observed"
+    )
+    ax.fill_between(times, lower, upper, color=style.BLUE, alpha=0.2, lw=0, label="95% band")
+    ax.plot(times, mean, label="forecast", **style.line(0))
+    return style.legend(ax, ncols=3)
+
+
+def spread(
+    effects: Any,
+    new: Any,
+    *,
+    name: str = "Labels",
+    unit: str = "Effect",
+    ax: "style.Axes | None" = None,
+) -> "style.Axes":
+    """Plot a histogram of the known labels' effects, and the range of draws for a `new` one."""
+    (effects,), ax = _flat(effects), style.axis(ax, unit, f"Labels of {name}")
+    ends = np.quantile(*_flat(new), [0.025, 0.975])
+    ax.axvspan(*ends, color=style.BLUE, alpha=0.2, lw=0, label="a new one, 95%")
+    ax.hist(effects, bins=min(30, 2 + len(effects) // 5), color=style.BLUE, label="known")
+    ax.margins(y=0.25)
+    return style.legend(ax, ncols=2, loc="upper center")
+
+
 def chains(
     values: Any, *, of: str = "Fit to the rows", ax: "style.Axes | None" = None
 ) -> "style.Axes":

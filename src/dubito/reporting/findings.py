@@ -12,7 +12,6 @@ from torch import Tensor
 from dubito.predictive import Predictive
 from dubito.tables.encoding import CategoryFeature, DateFeature, Encoding, Feature
 from dubito.tables.encoding.columns import ANONYMOUS_ROWS
-from dubito.tables.encoding.terms import TermMatrix
 
 #: The plots look at so many target elements, and effects average over so many rows, to bound time.
 SHOWN, _BACKGROUND_ROWS = 4000, 64
@@ -40,8 +39,8 @@ class Dial(NamedTuple):
     """A dial is an input that can be varied.
 
     Attributes:
-        place: Its columns among the encoded inputs.
-        settings: Returns some of its values, both as the reader sees them and encoded.
+        place: Its column among the inputs.
+        settings: Returns some of its values, as the reader sees them and as the model takes them.
     """
 
     name: str
@@ -129,7 +128,9 @@ def effects(
         return []
     order = torch.randperm(len(inputs), generator=torch.Generator().manual_seed(0))
     if len(dials) > _MAX_SHUFFLED:  # Only those that go with the predictions are tried.
-        links = ((inputs - inputs.mean(0)).T.double() @ (usual - usual.mean(0))).abs().amax(1)
+        centred = (inputs - inputs.nanmean(0)).nan_to_num(0).double()
+        standard = centred / centred.norm(dim=0).clamp_min(1e-300)
+        links = (standard.T @ (usual - usual.mean(0)).double()).abs().amax(1)
         dials = sorted(dials, key=lambda dial: -links[dial.place].max().item())[:_MAX_SHUFFLED]
     shuffled = (turned(dial, inputs[order, dial.place]).mean(0) for dial in dials)
     importance = [(mean - usual).abs().mean().item() for mean in shuffled]
@@ -162,20 +163,24 @@ def dials_of_a_table(encoding: Encoding, values: Tensor) -> list[Dial]:
             shown = (86_400 * chosen).astype("datetime64[s]")
         elif feature.is_boolean:
             shown, chosen = ["no", "yes"], np.array([0.0, 1.0])
-        return shown, TermMatrix([feature.terms()])(torch.tensor(chosen)[:, None], torch.float32)
+        return shown, torch.tensor(chosen)[:, None]
 
     dials = []
-    for feature, place, seen in zip(
-        encoding.features, encoding.places, values.numpy().T, strict=True
-    ):
+    for index, (feature, seen) in enumerate(zip(encoding.features, values.numpy().T, strict=True)):
         if isinstance(feature, CategoryFeature):
             codes, counts = np.unique(seen[seen >= 0], return_counts=True)
             chosen = codes[counts >= ANONYMOUS_ROWS][: 0 if feature.salt else _MAX_LABELS]
         else:
             present = seen[~np.isnan(seen)]
             chosen = _spread(present if len(present) else np.array([feature.scale.median]))
-        if len(chosen):
-            dials.append(Dial(feature.name, place, functools.partial(settings, feature, chosen)))
+        if len(chosen) and not getattr(feature, "time_input", None):  # Time has its own picture.
+            dials.append(
+                Dial(
+                    feature.name,
+                    slice(index, index + 1),
+                    functools.partial(settings, feature, chosen),
+                )
+            )
     return dials
 
 

@@ -20,16 +20,16 @@ from dubito.data import Inputs
 from dubito.diagnostics import held_out_checks
 from dubito.posterior import Posterior, as_posterior
 from dubito.predictive import Predictive, scores
-from dubito.reporting import findings
+from dubito.reporting import findings, structure
 from dubito.reporting.findings import Findings
 from dubito.settings import brief
 from dubito.storage.files import as_path, replacing, require_writable
 from dubito.tables.encoding import CategoryFeature, DateFeature, NumberFeature
-from dubito.tables.posterior import RowSample, TablePosterior
+from dubito.tables.posterior import History, RowSample, TablePosterior
 from dubito.tables.table import quoted
 
 _OF_CALIBRATION = ("conformal", "softmax_temperature", "noise_factor")
-_OF_PREDICTIONS = (*held_out_checks.NAMES, *_OF_CALIBRATION, "few", "outliers", "leak")
+_OF_PREDICTIONS = (*held_out_checks.NAMES, *_OF_CALIBRATION, "few", "outliers", "leak", "mixture")
 _KINDS = {NumberFeature: "numbers", DateFeature: "dates", CategoryFeature: "labels"}
 #: So many of the least certain rows fit on the page.
 _DOUBTFUL_ROWS = 8
@@ -47,6 +47,8 @@ class Subject:
         sample: For a table model, the rows of `findings`, in their order.
         rows: How many were scored.
         are_seen: Whether they are the training rows.
+        history: For a table with a time, the rows that the picture of the series is drawn from.
+        scored_on: How the rows differ from those that predicted them, as in `TablePosterior`.
     """
 
     posterior: Posterior
@@ -58,6 +60,8 @@ class Subject:
     inputs: Tensor | None = None
     notices: Sequence[str] = ()
     are_seen: bool = False
+    history: History | None = None
+    scored_on: str = "shuffled"
 
 
 def report(posterior: Posterior, data: Any, path: str | os.PathLike[str]) -> None:
@@ -76,13 +80,15 @@ def report(posterior: Posterior, data: Any, path: str | os.PathLike[str]) -> Non
     ...     db.report(posterior, (x[60:], y[60:]), f"{folder}/report.html")
     """
     require_writable(path := as_path(path))
-    table, sample, inputs, are_seen = None, None, None, False
+    table, sample, inputs, are_seen, history = None, None, None, False, None
     if isinstance(as_posterior(posterior, "report"), TablePosterior):
         assert isinstance(posterior, TablePosterior)
         table = posterior.encoding.labelled(posterior.read(data))
         data = table = table.rows(np.random.default_rng(0).permutation(len(table)))
         are_seen = len(table) > 0 and posterior.has_seen(table)
         sample = RowSample.of(table.rows(slice(2 * findings.SHOWN)), posterior.encoding)
+        encoding = posterior.encoding
+        history = History.of(encoding, encoding.values(table), encoding.outcome.targets(table))
     gathered = Findings()
     values = scores.pointwise(gathered.noting(posterior.predictions(data)))
     if table is None:
@@ -98,17 +104,18 @@ def report(posterior: Posterior, data: Any, path: str | os.PathLike[str]) -> Non
         checks = [check for check in checks if check.name != "width"]
     summary = scores.summarise(values)
     subject = Subject(posterior, gathered, summary, rows, checks, sample, inputs, notices, are_seen)
-    write(subject, path)
+    write(replace(subject, history=history), path)
 
 
 def report_fit(model: TablePosterior, path: Path) -> None:
     """Write the page of a model that was just fitted, from its held-out predictions."""
     assert model.held_out is not None
-    (values, sample, predictions), gathered = model.held_out, Findings()
+    (scored, sample, predictions, history), gathered = model.held_out, Findings()
     for _ in gathered.noting(predictions()):
         pass
-    rows, notices = len(values["nll"]), model.notices
-    write(Subject(model, gathered, model.scores, rows, model.checks, sample, notices=notices), path)
+    rows = len(scored[model.scored_on].lines)
+    subject = Subject(model, gathered, model.scores, rows, model.checks, sample)
+    write(replace(subject, notices=model.notices, history=history, scored_on=model.scored_on), path)
 
 
 def write(subject: Subject, path: Path) -> None:
@@ -137,13 +144,15 @@ def _content(subject: Subject) -> dict[str, Any]:
     checks = worst_of_each(subject.checks)
     doubts = [check for check in checks if check.verdict != "ok"]
     if model and sample:
-        subject = replace(subject, inputs=model.encoding.inputs(sample.values)[0])
+        subject = replace(subject, inputs=sample.values)
         dials = findings.dials_of_a_table(model.encoding, sample.values)
     else:
         dials = [] if subject.inputs is None else findings.dials_of_columns(subject.inputs)
     coherent = posterior.coherent()
 
     def predict(inputs: Tensor) -> Predictive:
+        if isinstance(coherent, TablePosterior):
+            return coherent.predictive(coherent.outputs(coherent.as_inputs(inputs)))
         return coherent.predictive(coherent.outputs(Inputs.of(inputs, posterior.placement)))
 
     effects, trace = [], None
@@ -183,6 +192,10 @@ def _content(subject: Subject) -> dict[str, Any]:
         "unit": sample.unit if sample else "row",
         "doubtful": [_row(subject, place, names) for place in least_certain],
         "effects": [(effect.name, _effect_figure(effect)) for effect in effects],
+        "scored_on": subject.scored_on,
+        "other_scores": model.other_scores if model and subject.scored_on != "shuffled" else {},
+        "series": _series_figure(model, subject.history) if model and subject.history else None,
+        "spreads": [(s, _spread_figure(s)) for s in structure.spreads(model)] if model else [],
         "trace": trace,
         "method": brief(posterior.method),
         "used": _features_by_kind(model) if model else {},
@@ -226,6 +239,8 @@ def _trace(subject: Subject, predict: Callable[[Tensor], Predictive]) -> Tensor 
     inner = getattr(subject.posterior, "inner", subject.posterior)
     if subject.inputs is None or not any(check.name == "r_hat" for check in inner.checks):
         return None
+    if any(check.name == "mixture" and check.value > 1 for check in subject.checks):
+        return None  # Its draws come from several models in turn.
     values = predict(subject.inputs[:64]).per_draw()
     series = values.reshape(*values.shape[:2], -1)[..., -1].mean(1)
     return series.view(getattr(inner, "chains", 1), -1)
@@ -239,13 +254,25 @@ def _columns_of(posterior: Posterior, data: Any) -> Tensor | None:
     return first if inputs.rows and first.ndim == 2 and first.is_floating_point() else None
 
 
+def _series_figure(model: TablePosterior, history: History) -> tuple[structure.Series, str]:
+    series = structure.series(model, history)
+    names = {"name": _short(series.name), "of": _short(series.of)}
+    drawn = series.past, series.truth, series.times, *series.band
+    return series, _figure(lambda ax: plots.forecast(*drawn, **names, ax=ax), width=9.2)
+
+
+def _spread_figure(spread: structure.Spread) -> str:
+    names = {"name": _short(spread.name), "unit": _short(spread.unit)}
+    return _figure(lambda ax: plots.spread(spread.effects, spread.new, **names, ax=ax), height=2.9)
+
+
 def _effect_figure(effect: findings.PartialEffect) -> str:
     name, of, (mean, lower, upper) = _short(effect.name), _short(effect.of), effect.band
     curves = effect.values, mean, lower, upper
     return _figure(lambda ax: plots.effect(*curves, name=name, of=of, ax=ax), height=2.9)
 
 
-def _figure(draw: Callable[[Any], Any], height: float = 3.6) -> str:
+def _figure(draw: Callable[[Any], Any], height: float = 3.6, width: float = 4.6) -> str:
     """Draw a figure as an image's data URL, in which no text of the user's can become markup."""
     from matplotlib import rc_context, style
     from matplotlib.figure import Figure
@@ -254,7 +281,7 @@ def _figure(draw: Callable[[Any], Any], height: float = 3.6) -> str:
     settings: Any = {"svg.fonttype": "none", "svg.hashsalt": "dubito", "font.family": "sans-serif"}
     with style.context("default"), rc_context(settings), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")
-        figure = Figure(figsize=(4.6, height), layout="constrained")
+        figure = Figure(figsize=(width, height), layout="constrained")
         draw(ax := figure.subplots())
         ax.spines[["top", "right"]].set_visible(False)
         figure.savefig(content := io.BytesIO(), format="svg", metadata={"Date": None})

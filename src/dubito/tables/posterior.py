@@ -22,6 +22,9 @@ from dubito.tables.io.reading import DEFAULT_OPTIONS, opened, read_table
 from dubito.tables.recognition import RowFilter, is_training_table
 from dubito.tables.table import ReadOptions, Table, quoted
 
+#: A history holds at most so many numbers.
+_HISTORY_VALUES = 2**19
+
 
 class RowSample(NamedTuple):
     """A report gets some rows as their places and parsed values, and never as their cells.
@@ -39,6 +42,25 @@ class RowSample(NamedTuple):
     @classmethod
     def of(cls, table: Table, encoding: Encoding) -> Self:
         return cls(table.name, table.unit, table.lines, encoding.values(table))
+
+
+class History(NamedTuple):
+    """A history is the values and the targets of some rows of a series, in the order of time."""
+
+    values: Tensor
+    targets: Tensor
+
+    @classmethod
+    def of(cls, encoding: Encoding, values: Tensor, targets: Tensor) -> Self | None:
+        """Take the rows, or a sample of many, or return None if the model has no time."""
+        if encoding.design is None or encoding.design.time is None:
+            return None
+        times = values[:, encoding.design.time]
+        order = times.argsort(stable=True)[: int((~times.isnan()).sum())]
+        if (count := _HISTORY_VALUES // values.shape[1]) < len(order):
+            some = torch.randperm(len(order), generator=torch.Generator().manual_seed(0))[:count]
+            order = order[some.sort().values]
+        return cls(values[order], targets[order]) if len(order) else None
 
 
 class ScoredRows(NamedTuple):
@@ -60,6 +82,7 @@ class HeldOut(NamedTuple):
     scored: Mapping[str, ScoredRows]
     sample: RowSample
     predictions: Callable[[], Iterator[tuple[Predictive, Tensor]]]
+    history: History | None
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)

@@ -63,6 +63,7 @@ class Prepared:
         plain: For a network alone.
         rows, repeats: The distinct rows' places in the table, and how many rows each stands for.
         clusters: A code for each row, shared by those that must stay in one fold.
+        are_groups: The clusters are groups or near copies, and new rows may be of new ones.
     """
 
     table: Table
@@ -73,6 +74,7 @@ class Prepared:
     rows: Codes
     repeats: Codes
     clusters: Codes | None
+    are_groups: bool
     notices: list[str]
 
     def encoding_for(self, method: str, *, has_terms: bool) -> Encoding:
@@ -129,13 +131,17 @@ def prepare(table: Table, target: str, roles: Roles) -> Prepared:
         encoding = _with_labels(encoding, distinct, found.names)
         values = encoding.values(distinct)
     clusters = found.clusters
-    if clusters is None and found.group is None:
+    if found.group is not None:
+        clusters = copies.codes_of([values[:, found.group].numpy()])
+    if not (are_groups := clusters is not None):
         clusters = copies.same_inputs(values.numpy(), _numbers(encoding))
     additive = terms.chosen(encoding, values, targets, found).familiar_with(values)
     plain = replace(additive, design=None)
     if additive.features != encoding.features:
         plain = replace(plain, features=encoding.features).familiar_with(values)
-    return Prepared(labelled, additive, plain, values, targets, rows, repeats, clusters, notices)
+    return Prepared(
+        labelled, additive, plain, values, targets, rows, repeats, clusters, are_groups, notices
+    )
 
 
 def _named(table: Table, target: str, roles: Roles) -> dict[str, str]:

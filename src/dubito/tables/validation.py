@@ -17,13 +17,14 @@ from dubito.runtime import Run, seeded
 from dubito.tables import checks
 from dubito.tables.encoding import Encoding
 from dubito.tables.linear import regress, smooth, training_inputs, with_recent_noise
+from dubito.tables.linear.mixed import PLAIN_GUESS
 from dubito.tables.models import members
 from dubito.tables.models.learners import PlainLearner
 from dubito.tables.models.members import LinearMember, Member
 from dubito.tables.models.recipe import DRAWS, Recipe
 from dubito.tables.models.sampling import Sampler, Subset
 from dubito.tables.models.splits import Kind, Split, Splitter
-from dubito.tables.posterior import HeldOut, RowSample, ScoredRows, TablePosterior
+from dubito.tables.posterior import HeldOut, History, RowSample, ScoredRows, TablePosterior
 from dubito.tables.preparation import Prepared
 from dubito.tables.recognition import RowFilter
 
@@ -61,8 +62,8 @@ class Rows:
         assert design is not None
         clusters = None if prepared.clusters is None else torch.from_numpy(prepared.clusters)
         splitter = Splitter(
-            clusters if design.group is None else values[:, design.group],
-            design.group is not None,
+            clusters,
+            prepared.are_groups,
             None if design.time is None else values[:, design.time],
             recipe.is_streamed,
         )
@@ -153,11 +154,12 @@ def _plain_models(
     return [TablePosterior(inner=posterior, encoding=encoding) for posterior in posteriors]
 
 
-def _linear(rows: Rows, subset: Tensor, encoding: Encoding | None = None) -> LinearMember:
+def _linear(rows: Rows, subset: Tensor, curve: smooth.Curve | None = None) -> LinearMember:
     values = rows.values[subset]
-    encoding = encoding or rows.additive.up_to(values)
+    encoding, guess = rows.additive.up_to(values), curve.guess if curve else PLAIN_GUESS
+    encoding = curve.added_to(encoding) if curve else encoding
     targets = encoding.outcome.for_network(rows.targets)[subset]
-    model = regress(encoding, inputs := training_inputs(encoding, values), targets)
+    model = regress(encoding, inputs := training_inputs(encoding, values), targets, guess)
     if encoding.design and encoding.design.time is not None:
         model = with_recent_noise(model, encoding, inputs, targets, values[:, encoding.design.time])
     return LinearMember(encoding, model)
@@ -176,7 +178,7 @@ def _members(
         curve = smooth.tuned(encoding, rows.values[subset], targets[subset])
         if curve is None or (not curves and curve.log_evidence < linear[0].model.log_evidence + 1):
             break
-        curves.append(_linear(rows, subset, curve.added_to(encoding)))
+        curves.append(_linear(rows, subset, curve))
     else:
         fitted["smooth"] = curves
     if recipe.network:
@@ -261,4 +263,6 @@ def _held_out(
     local = zip((i for i, _ in some.parts), torch.arange(len(kept)).split(sizes), strict=True)
     arguments = models, sample.values, rows.targets[kept]
     predictions = functools.partial(_Test(test.kind, list(local)).predictions, *arguments)
-    return HeldOut(scored, sample, predictions)
+    return HeldOut(
+        scored, sample, predictions, History.of(rows.encoding, rows.values, rows.targets)
+    )

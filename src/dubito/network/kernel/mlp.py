@@ -138,7 +138,7 @@ class Mlp:
 
 
 def has_only_mlp_layers(module: nn.Module) -> bool:
-    supported = (nn.Linear, *_ACTIVATIONS, *_NO_OPS, AdditiveNetwork, nn.ParameterDict)
+    supported = (nn.Linear, *_ACTIVATIONS, *_NO_OPS)
     return all(type(part) in supported or _is_sequence(part) for part in module.modules())
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from dubito.data import Inputs
 from dubito.errors import InputError
 from dubito.network import Network
+from dubito.network.additive import AdditiveNetwork
 from dubito.posterior.draws import Draws
 from dubito.registry import Registered
 
@@ -124,7 +125,8 @@ class Representation(Registered):
 
     def draw_loop(self, network: Network, points: Draws, inputs: Inputs) -> DrawLoop | None:
         """Prepare for ONNX, or refuse. None means that `outputs` is best traced as it is."""
-        if network.mlp(inputs) is not None:  # All its draws are a few batched products.
+        # All the draws of these are a few batched products.
+        if network.mlp(inputs) is not None or type(network.module) is AdditiveNetwork:
             return None
 
         def body(slices: Sequence[Tensor], inputs: Inputs) -> Tensor:

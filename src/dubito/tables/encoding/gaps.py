@@ -6,13 +6,14 @@ answer is repeatable, depends on no other row, and is as unsure as the missing v
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from dubito.posterior import Outputs
-from dubito.runtime import is_traced
+from dubito.runtime import is_traced, untraced
 from dubito.tables.encoding import terms
 from dubito.tables.encoding.features import CategoryFeature, Feature
 from dubito.tables.encoding.terms import TermMatrix
@@ -41,7 +42,9 @@ class GapFiller:
 
     def __init__(self, features: Sequence[Feature], precision: Tensor | None) -> None:
         scales = {i: f.scale for i, f in enumerate(features) if not isinstance(f, CategoryFeature)}
-        self.columns, self._precision = list(scales), precision
+        self.columns = list(scales)
+        with untraced():
+            self._precision = None if precision is None else precision.numpy()
         self._standardise = TermMatrix(
             scales[i].terms()[:1] if i in scales else [] for i in range(len(features))
         )
@@ -83,13 +86,13 @@ class GapFiller:
 
     def _fillings(self, values: Tensor) -> Tensor:
         """Return `(rows, FILLINGS, features)`, which is meaningful at the gaps."""
-        noise = values.new_tensor(self._noise())
+        noise = values.new_tensor(self._noise)
         standard = self.standardised(values)[:, None]
         if self._precision is None:
             standard = 0 * standard + noise
         else:
             is_gap = terms.is_missing(values[:, None, self.columns]).to(values)
-            standard = _conditional(self._precision.to(values), standard, is_gap, noise)
+            standard = _conditional(values.new_tensor(self._precision), standard, is_gap, noise)
         mean, sd, median, knee, low, high = map(values.new_tensor, self._constants)
         plain = mean + sd * standard
         exponent = torch.where(knee > 0, plain, 0).clamp(-50, 50)
@@ -97,6 +100,7 @@ class GapFiller:
         filled = torch.minimum(torch.maximum(torch.where(knee > 0, unsquashed, plain), low), high)
         return filled[..., torch.tensor(self._order, device=values.device)]
 
+    @cached_property
     def _noise(self) -> np.ndarray:
         """Return `(FILLINGS, columns)` from N(0, precision), with exact quantiles in each column."""
         from scipy.special import ndtri
@@ -104,7 +108,7 @@ class GapFiller:
         noise = np.random.RandomState(0).standard_normal((FILLINGS // 2, len(self.columns)))
         sds = np.ones(1)
         if self._precision is not None:
-            precision = self._precision.numpy()
+            precision = self._precision
             noise, sds = noise @ np.linalg.cholesky(precision).T, precision.diagonal() ** 0.5
         # Opposite values stand side by side, so that a part of them is balanced too.
         ranks = np.stack([noise, -noise], 1).reshape(FILLINGS, -1).argsort(0).argsort(0)

@@ -1,7 +1,8 @@
 """A mixed model is linear in its coefficients, and infers the sd of each family of them.
 
 The sds maximise the evidence, by MacKay's fixed point τ² = Σw²/γ, in which γ counts the family's
-coefficients that the data determine. For classes the evidence is Laplace's approximation.
+coefficients that the data determine. For classes the posterior is the best Gaussian
+in the variational sense, since Laplace's is far too wide where the classes are nearly separable.
 """
 
 import math
@@ -23,8 +24,20 @@ _PULL_FROM_ZERO = 0.5
 #: The search ends once no log sd moves by this share of its standard error.
 _TOLERANCE, _MAX_ROUNDS = 0.05, 60
 _MAX_CG_STEPS = 100
+#: Means over the Gaussian take so many draws. Beyond so many logits in all, the mode serves.
+_DRAWS, _MAX_LOGITS = 16, 2**22
 #: With fewer degrees of freedom than this, the noise would have no finite variance.
 _MIN_FREEDOM = 3
+
+
+class Guess(NamedTuple):
+    """The search starts from these sds of the last family and of the noise."""
+
+    last_sd: float = _INITIAL_SD
+    noise_sd: float = 0.5
+
+
+PLAIN_GUESS = Guess()
 
 
 class _RowSpace(NamedTuple):
@@ -67,19 +80,21 @@ class MixedModel:
         *,
         classes: int = 0,
         min_noise_sd: float = 1e-4,
+        guess: Guess = PLAIN_GUESS,
     ) -> Self:
         """Fit to numbers, or to the indices of so many classes."""
+        settings = targets, classes, min_noise_sd, guess
         rows, width = matrix.dense.shape
         widest = np.flatnonzero(families[:width] == np.bincount(families[:width]).argmax())
         if len(widest) <= 1.5 * rows:
-            return _Search(matrix, families, targets, classes, min_noise_sd).run(cls)
+            return _Search(matrix, families, *settings).run(cls)
         basis, triangle = np.linalg.qr(matrix.dense[:, widest].T.astype(float))
         kept = np.delete(np.arange(matrix.size), widest[rows:])
         dense = np.delete(matrix.dense, widest[rows:], 1).astype(float)
         dense[:, widest[:rows]] = triangle.T
         blocks = [b._replace(start=b.start - len(widest) + rows) for b in matrix.blocks]
         reduced = replace(matrix, dense=dense, blocks=blocks)
-        model = _Search(reduced, families[kept], targets, classes, min_noise_sd).run(cls)
+        model = _Search(reduced, families[kept], *settings).run(cls)
         model = replace(model, families=families, row_space=_RowSpace(widest, basis))
         return replace(model, mean=model._expanded(model.mean), is_informed=matrix.is_informed)
 
@@ -124,7 +139,7 @@ def probabilities(logits: Array) -> Array:
     """Return each location's probability. A single one is that of the second class."""
     from scipy.special import expit, softmax
 
-    return expit(logits) if logits.shape[1] == 1 else softmax(logits, axis=1)
+    return expit(logits) if logits.shape[-1] == 1 else softmax(logits, axis=-1)
 
 
 def indicators(targets: NDArray[np.generic], classes: int) -> Array:
@@ -142,18 +157,25 @@ class _Search:
         targets: NDArray[np.generic],
         classes: int,
         min_noise_sd: float,
+        guess: Guess,
     ) -> None:
         self.matrix, self.families, self.is_classes = matrix, families, classes > 0
         self.targets = indicators(targets, classes) if classes else targets.astype(float)[:, None]
         self.mean = np.zeros((matrix.size, self.targets.shape[1]))
         self.sds = np.full(families.max() + 1, _INITIAL_SD)
-        self.sds[INTERCEPT] = _INTERCEPT_SD
-        self.noise_sd, self.min_noise_sd = 0.0 if classes else 0.5, min_noise_sd
+        self.sds[-1], self.sds[INTERCEPT] = guess.last_sd, _INTERCEPT_SD
+        self.noise_sd, self.min_noise_sd = 0.0 if classes else guess.noise_sd, min_noise_sd
         if classes:
             shares = (np.bincount(targets.astype(int), minlength=classes) + 0.5) / len(targets)
             logs = np.log(shares)
             self.mean[0] = logs[1] - logs[0] if classes == 2 else logs - logs.mean()
         self.outputs = matrix.times(self.mean)
+        #: For classes, what the draws add to the outputs, and the rows' mean curvatures.
+        self.offsets, self.weights = np.zeros((1, 1, 1)), np.zeros(0)
+        self.noise = None
+        if classes and _DRAWS * max(self.outputs.size, self.mean.size) <= _MAX_LOGITS:
+            noise = balanced(self.mean.size, _DRAWS, np.random.default_rng(0))
+            self.noise = noise.reshape(-1, matrix.size, _DRAWS)
         self.gram = None if classes else matrix.gram(np.ones(len(targets)))
 
     @property
@@ -174,7 +196,12 @@ class _Search:
             if (is_settled and gain < 0.05 * self.mean.shape[1]) or index == _MAX_ROUNDS - 1:
                 break
             self.sds, self.noise_sd = sds, noise_sd
+            if self.noise is not None:
+                draws = [f.draw(noise) for f, noise in zip(factors, self.noise, strict=True)]
+                offsets = self.matrix.times(np.stack(draws, 2).reshape(self.matrix.size, -1))
+                self.offsets = offsets.reshape(len(offsets), _DRAWS, -1).swapaxes(0, 1).copy()
         volume = sum(np.log(self.precisions).sum() - f.log_determinant for f in factors) / 2
+        volume += determined.sum() / 2 * (self.noise is not None)
         return result(
             self.mean,
             self.families,
@@ -205,22 +232,27 @@ class _Search:
 
     def _log_joint(self, outputs: Array, mean: Array) -> float:
         """Return the log likelihood and the log prior, without the prior's constant."""
-        from scipy.special import logsumexp
-
         if not self.is_classes:
             errors = np.square(self.targets - outputs).sum() / self.noise_sd**2
             fit = -(errors + len(outputs) * math.log(2 * math.pi * self.noise_sd**2)) / 2
         else:
-            totals = np.logaddexp(0, outputs) if mean.shape[1] == 1 else logsumexp(outputs, 1)
-            fit = (self.targets * outputs).sum() - totals.sum()
+            logits = outputs + self.offsets
+            largest = logits.max(-1, keepdims=True).clip(0 if mean.shape[1] == 1 else None)
+            totals = np.exp(logits - largest).sum(-1, keepdims=True)
+            totals += np.exp(-largest) if mean.shape[1] == 1 else 0
+            fit = (self.targets * outputs).sum() - (largest + np.log(totals)).mean(0).sum()
         return float(fit - self.precisions @ np.square(mean).sum(1) / 2)
 
     def _newton_step(self) -> tuple[list[Factor], float]:
         """Step towards the mode, and return each location's factor and what classes gained."""
         matrix, precisions = self.matrix, self.precisions
         if self.gram is None:
-            chances, scale = probabilities(self.outputs), 1.0
-            grams = [matrix.gram(p * (1 - p)) for p in chances.T]
+            drawn, scale = probabilities(self.outputs + self.offsets), 1.0
+            chances, weights = drawn.mean(0), (drawn * (1 - drawn)).mean(0)
+            # Undamped, wide draws and narrow ones would take turns.
+            is_damped = self.noise is not None and len(self.weights)
+            self.weights = (weights + self.weights) / 2 if is_damped else weights
+            grams = [matrix.gram(column) for column in self.weights.T]
         else:
             chances, scale, grams = self.outputs, self.noise_sd**-2, [self.gram]
         factors = [Factor(matrix.blocks, gram, scale, precisions) for gram in grams]
@@ -228,7 +260,8 @@ class _Search:
         def curvature(vector: Array) -> Array:
             change = scale * matrix.times(vector)
             if self.is_classes:
-                change = chances * (change - (chances * change).sum(1, keepdims=True))
+                means = np.einsum("srk,rk->sr", drawn, change) / len(drawn)
+                change = chances * change - np.einsum("srk,sr->rk", drawn, means)
             return matrix.transposed_times(change) + precisions[:, None] * vector
 
         def solve(vector: Array) -> Array:

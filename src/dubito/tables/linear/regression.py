@@ -7,7 +7,7 @@ from torch import Tensor
 
 from dubito.tables.encoding import ClassOutcome, Encoding
 from dubito.tables.linear.matrix import Matrix
-from dubito.tables.linear.mixed import MixedModel
+from dubito.tables.linear.mixed import PLAIN_GUESS, Guess, MixedModel
 
 #: The noise of a series is measured in at most so many stretches, each of at least so many rows.
 _STRETCHES, _STRETCH_ROWS = 10, 12
@@ -43,10 +43,12 @@ def with_recent_noise(
     return replace(model, volatility=tuple(factors[min(age, count - 1)] for age in ages))
 
 
-def regress(encoding: Encoding, inputs: Tensor, targets: Tensor) -> MixedModel:
+def regress(
+    encoding: Encoding, inputs: Tensor, targets: Tensor, guess: Guess = PLAIN_GUESS
+) -> MixedModel:
     """Fit to encoded rows, and to targets as the network takes them."""
     outcome, layout = encoding.outcome, encoding.layout
     arguments = Matrix.of(inputs, layout), layout.families, targets.numpy()
     if isinstance(outcome, ClassOutcome):
         return MixedModel.fit(*arguments, classes=outcome.width)
-    return MixedModel.fit(*arguments, min_noise_sd=outcome.min_sd / outcome.sd)
+    return MixedModel.fit(*arguments, min_noise_sd=outcome.min_sd / outcome.sd, guess=guess)

@@ -11,6 +11,7 @@ from dubito.exact import RBF, kernel_evidence
 from dubito.tables.encoding import CategoryFeature, Encoding, NumberOutcome
 from dubito.tables.encoding.bases import FourierFeatures, Line, Lines
 from dubito.tables.encoding.design import Effect
+from dubito.tables.linear.mixed import Guess
 
 #: Tuning takes the cube of the rows, and beyond so many the network is as good.
 _MAX_ROWS, _MAX_COLUMNS = 400, 20
@@ -25,6 +26,7 @@ class Curve(NamedTuple):
     length_scales: Tensor
     log_evidence: float
     rows: int
+    guess: Guess
 
     def added_to(self, encoding: Encoding) -> Encoding:
         """Return the encoding with the process as its last effect.
@@ -38,7 +40,7 @@ class Curve(NamedTuple):
         columns, waves = len(self.length_scales), _WAVES_PER_ROW * self.rows
         power = math.ceil(math.log2(min(_MAX_WAVES, max(_MIN_WAVES, waves))))
         points = torch.from_numpy(qmc.Sobol(columns, seed=0).random_base2(power))
-        widening = 1 + 1 / columns
+        widening = 1 + 2 / columns
         draws = widening * torch.special.ndtri(points.clamp(1e-9, 1 - 1e-9))
         shares = (draws.square().sum(1) * (widening**-2 - 1) / 2).softmax(0)
         frequencies = (draws / self.length_scales).T.contiguous()
@@ -58,4 +60,5 @@ def tuned(encoding: Encoding, values: Tensor, targets: Tensor) -> Curve | None:
     kernel, floor = RBF(per_column=True), outcome.min_sd / outcome.sd
     result = kernel_evidence.tuned(kernel, None, floor, lines(values), targets.double())
     lengths = values.new_tensor(result.kernel.settings["length_scale"]).expand(len(columns))
-    return Curve(lines, lengths, result.log_evidence, len(values))
+    guess = Guess(math.sqrt(result.kernel.settings["variance"]), result.noise_sd)
+    return Curve(lines, lengths, result.log_evidence, len(values), guess)

@@ -23,6 +23,8 @@ from dubito.tables.models.network import TableNetwork
 
 #: A row counts against a member by at most so many nats, so that no outlier decides alone.
 _MAX_ROW_LOSS = 6.0
+#: A member with less weight than this is left out, since a far worse one would spoil the mean.
+_MIN_SHARE = 0.15
 #: The bootstrap takes so many samples, of at most so many sums of rows.
 _SAMPLES, _MAX_UNITS = 1000, 1000
 
@@ -102,9 +104,8 @@ def shares(losses: Tensor, units: Tensor) -> Tensor:
 
 
 def counts_of(weights: Tensor, draws: int) -> list[int]:
-    """Deal the draws in whole sets of `FILLINGS`. A member that would get only one gets none."""
-    sets = draws // FILLINGS
-    weights = weights * (weights * sets >= min(1.5, sets / 8))
+    """Deal the draws in whole sets of `FILLINGS`, among the members that have a fair share."""
+    sets, weights = draws // FILLINGS, weights * (weights >= _MIN_SHARE)
     edges = (weights.cumsum(0) / weights.sum() * sets).round().long()
     return (FILLINGS * edges.diff(prepend=edges.new_zeros(1))).tolist()
 

@@ -5,6 +5,7 @@ location, and one for the noise. With little evidence those two stay small, and 
 linear with constant noise.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -22,12 +23,13 @@ from dubito.tables.linear.noise import balanced
 from dubito.tables.models.members import Weights, biases
 from dubito.tables.models.network import TableNetwork
 
-import os
-
-#: The prior medians of the last weights' scales, for the location and for the noise.
-_LOCATION_SCALE, _NOISE_SCALE = float(os.environ.get("LS", 0.4)), float(os.environ.get("NS", 0.15))
-#: The prior sds of the log scales. The terms' lie around the linear model's estimates.
-_LAYER_SPREAD, _TERM_SPREAD = 1.5, 1.0
+#: The terms' log scales have this prior sd, around the linear model's estimates.
+_TERM_SPREAD = 1.0
+#: Up to so many rows, the last weights' log scales have a prior sd of 1. It then falls to the
+#: floor, since with more rows the evidence asks for a narrower network than predicts best.
+_FEW_ROWS, _MIN_SPREAD = 100, 0.05
+#: Their prior means lie so many of those sds below 0, for the location and for the noise.
+_LOCATION_SHRINKAGE, _NOISE_SHRINKAGE = 0.7, 1.2
 #: A prior of this precision holds a log scale still.
 _HELD = 1e8
 
@@ -45,10 +47,12 @@ class Parametrisation:
         encoding: Encoding,
         network: TableNetwork,
         linear: MixedModel,
+        rows: int,
         relevance: Tensor | None = None,
     ) -> None:
         layout, self._encoding, self._is_screened = encoding.layout, encoding, relevance is not None
         relevance = torch.ones(encoding.width) if relevance is None else relevance
+        self._spread = min(1.0, max(_MIN_SPREAD, (_FEW_ROWS / rows) ** 2))
         self._inputs = relevance.nonzero()[:, 0]
         self._network = replace(network, widths=(len(self._inputs), *network.widths[1:]))
         self._families = torch.from_numpy(layout.families)
@@ -68,7 +72,7 @@ class Parametrisation:
 
     def prior(self, of_layers: dict[str, Normal], *, is_held: bool) -> dict[str, Normal]:
         """Return the prior. A mode needs its scales held, since it would raise them without end."""
-        spreads = {"terms.layer_scales": _LAYER_SPREAD, "terms.family_scales": _TERM_SPREAD}
+        spreads = {"terms.layer_scales": self._spread, "terms.family_scales": _TERM_SPREAD}
         scales = {n: Normal(precision=_HELD if is_held else s**-2) for n, s in spreads.items()}
         coefficients = {"terms.coefficients": Normal()} if len(self._sampled) else {}
         return scales | coefficients | {f"layers.{name}": p for name, p in of_layers.items()}
@@ -144,7 +148,8 @@ class Parametrisation:
         factors[0] *= relevance
         outcome = self._encoding.outcome
         means = outcome.components if isinstance(outcome, NumberOutcome) else outcome.width
-        factors[-2][:means], factors[-2][means:] = _LOCATION_SCALE, _NOISE_SCALE
+        factors[-2][:means] = math.exp(-_LOCATION_SHRINKAGE * self._spread)
+        factors[-2][means:] = math.exp(-_NOISE_SHRINKAGE * self._spread)
         scale_of[-2][:means], scale_of[-2][means:] = 1, 2
         repeats = self._locations.count
         factors.append(self._sds[self._sampled].repeat_interleave(repeats))

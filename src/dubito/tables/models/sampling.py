@@ -106,7 +106,7 @@ class Sampler:
         inputs, scales = training_inputs(encoding, self.values[subset.rows]), None
         if self.recipe.is_screened:
             scales = relevance.scales(inputs[:, : encoding.width], self.targets[subset.rows])
-        form = Parametrisation(encoding, network, subset.linear.model, scales)
+        form = Parametrisation(encoding, network, subset.linear.model, len(self.targets), scales)
         return form, form.inputs(inputs)
 
     def _problem(
@@ -132,10 +132,7 @@ class Sampler:
         mode = Target(problem, prior, for_mode=True, threads=run.threads)
         rate = _MINIBATCH_RATE if self.recipe.is_streamed else _RATE
         starts, _ = train(mode, problem.starts, run, epochs=self.recipe.epochs, learning_rate=rate)
-        import os
-
-        if os.environ.get("RESET", "1") == "1":
-            starts = replace(starts, weights=form.rewound(starts.weights, problem.starts.weights))
+        starts = replace(starts, weights=form.rewound(starts.weights, problem.starts.weights))
         return replace(problem, starts=starts)
 
     def _member(

@@ -1,6 +1,7 @@
 """This module decides which rows are held out to score a table's model, and which train it."""
 
-from dataclasses import dataclass
+import itertools
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -36,15 +37,17 @@ class Splitter:
 
     Attributes:
         clusters: Rows with one code stay in one fold.
-        are_groups: The clusters are groups, which the model knows by name.
+        are_groups: New rows may be of new clusters or of known ones, so both are scored.
         times: Each row's time, if it has any, or NaN.
         is_single: One split is enough, since the table is large.
+        edges: Once the rows are ordered, where the folds that are held out begin and end.
     """
 
     clusters: Tensor | None = None
     are_groups: bool = False
     times: Tensor | None = None
     is_single: bool = False
+    edges: tuple[int, ...] = ()
 
     def ordered(self, targets: Tensor, seed: int) -> tuple[Tensor, "Splitter"]:
         """Return an order in which the folds are stretches, and the splitter for that order.
@@ -57,13 +60,18 @@ class Splitter:
         ranked = order[targets[order].argsort(stable=True)]
         dealt = [ranked[hand::FOLDS] for hand in range(FOLDS)]
         order = torch.cat([hand[torch.randperm(len(hand), generator=generator)] for hand in dealt])
-        clusters = None
+        rows = len(targets)
+        edges = [0, *itertools.accumulate(map(len, order.tensor_split(FOLDS)))]
+        edges = [rows - min(rows // 8, _MAX_HELD_OUT), rows] if self.is_single else edges
         if self.clusters is not None:
             places = _dealt(self.clusters, targets, generator)
-            order = order[places[order].argsort(stable=True)]
-            clusters = places[order]
-        times = None if self.times is None else self.times[order]
-        return order, Splitter(clusters, self.are_groups, times, self.is_single)
+            by_cluster = places.argsort(stable=True)
+            edges = _between_clusters(edges, places[by_cluster].numpy())
+            # Within a fold the order is random, since minibatches are stretches of it.
+            parts = by_cluster.tensor_split(edges)
+            order = torch.cat([p[torch.randperm(len(p), generator=generator)] for p in parts])
+        clusters, times = (None if t is None else t[order] for t in (self.clusters, self.times))
+        return order, replace(self, clusters=clusters, times=times, edges=tuple(edges))
 
     def splits(self, rows: int) -> list[Split]:
         """Split so many ordered rows."""
@@ -93,17 +101,13 @@ class Splitter:
         return self.clusters[rows].unique(return_inverse=True)[1]
 
     def _folds(self, rows: int) -> list[Split]:
-        """Cut the rows between clusters, into even folds or else before a last eighth."""
-        index, kind = torch.arange(rows), "new groups" if self.are_groups else "shuffled"
-        edges: list[int] = [0, *np.cumsum([len(part) for part in index.tensor_split(FOLDS)])]
-        if self.is_single:
-            edges = [rows - min(rows // 8, _MAX_HELD_OUT), rows]
-        if self.clusters is not None:
-            edges = _between_clusters(edges, self.clusters.numpy())
-        return [
-            Split(torch.cat([index[:start], index[stop:]]), {kind: index[start:stop]})  # type: ignore[dict-item]
-            for start, stop in zip(edges, edges[1:], strict=False)
-        ]
+        index, splits = torch.arange(rows), []
+        kind: Kind = "new groups" if self.are_groups else "shuffled"
+        for start, stop in itertools.pairwise(self.edges):
+            splits.append(
+                Split(torch.cat([index[:start], index[stop:]]), {kind: index[start:stop]})
+            )
+        return splits
 
     def _forward(self) -> list[Split]:
         """Predict the stretch after each of several origins, from the rows before it."""

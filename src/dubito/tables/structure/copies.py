@@ -18,8 +18,8 @@ _MAX_CHANCE = 0.05
 _REPLICATED_SHARE = 0.1
 #: So many rows are searched for so many neighbours, to see whether the rows lie in tight clusters.
 _PROBES, _NEIGHBOURS = 200, 48
-#: They do if, for this share of the rows, the next neighbour is so many times as far as the last.
-_CLUSTERED_SHARE, _GAP = 0.15, 2.5
+#: They do if, for a share of the rows, the next neighbour is so many times as far as the last.
+_GAPS_BY_SHARE = {0.1: 10.0, 0.6: 2.0}
 #: A cluster of near copies holds at most this share of the rows.
 _MAX_CLUSTER = 0.06
 
@@ -82,7 +82,7 @@ def _constant_together(columns: list[Values]) -> Codes | None:
         for other in codes[index + 1 :]:
             both, apart = codes_of([joint, other]), codes_of([joint, rng.permutation(other)])
             # Most of the pairs of rows that chance would part must stay together.
-            if len(both) - both.max() - 1 > 2 * (len(both) - apart.max() - 1) + 0.1 * len(both):
+            if len(both) - both.max() - 1 > 2 * (len(both) - apart.max() - 1) + 0.3 * len(both):
                 joint, shuffled = both, apart
         if shuffled is not first and (best is None or joint.max() > best.max()):
             best = joint
@@ -106,9 +106,12 @@ def _tight_clusters(columns: Values) -> Codes | None:
     ]
     distances = torch.cat(nearest).numpy()[:, 1:]
     ratios = distances[:, 1:] / (distances[:, :-1] + 1e-3 * distances[:, -1:] + 1e-12)
-    place, is_clustered = ratios.argmax(1), ratios.max(1) > _GAP
-    if is_clustered.mean() < _CLUSTERED_SHARE:
+    place, gaps = ratios.argmax(1), ratios.max(1)
+    if not (
+        passed := [gap for share, gap in _GAPS_BY_SHARE.items() if (gaps > gap).mean() > share]
+    ):
         return None
+    is_clustered = gaps > min(passed)
     inside, outside = (distances[np.arange(len(place)), place + i][is_clustered] for i in (0, 1))
     radius = max(np.sqrt(np.median(inside) * np.median(outside)), np.median(outside) / 10)
     # Each row links to its few nearest, which joins a cluster and bounds the memory.
