@@ -35,8 +35,7 @@ class Baselines(NamedTuple):
 def of(values: Pointwise, baselines: Baselines | None, remedy: str) -> list[Check]:
     """Return all the held-out checks."""
     checks = [*skill(values), calibration(values, remedy), *width(values)]
-    advice = "The uncertainty costs more than it gives. Compare methods, with their defaults."
-    return checks + (against(values, baselines, "point_estimate", advice) if baselines else [])
+    return checks + (against_the_point(values, baselines) if baselines else [])
 
 
 def skill(values: Pointwise) -> list[Check]:
@@ -140,6 +139,12 @@ def width(values: Pointwise) -> list[Check]:
     finding = f"The predicted sd is {roughly(ratio)} times the typical error on unseen rows."
     remedy = "The intervals are far wider than they need be. db.calibrate can narrow them."
     return [judge("width", ratio, finding, remedy, warn=True)] if ratio > _MAX_WIDTH else []
+
+
+def against_the_point(values: Pointwise, baselines: Baselines) -> list[Check]:
+    """Check that the NLL is not clearly worse than that of one network."""
+    advice = "The uncertainty costs more than it gives. Compare methods, with their defaults."
+    return against(values, baselines, "point_estimate", advice)
 
 
 def against(values: Pointwise, baselines: Baselines, check: str, advice: str) -> list[Check]:

@@ -7,18 +7,18 @@ from torch import Tensor, nn
 
 
 class Locations(NamedTuple):
-    """The terms give `count` locations, and each adds to `repeats` outputs from the `first` on.
+    """The terms give `width` locations, and each adds to `repeats` outputs from the `first` on.
 
     So one location moves all the means of a mixture, or the second of two logits.
     """
 
-    count: int = 1
+    width: int = 1
     first: int = 0
     repeats: int = 1
 
     def added(self, outputs: Tensor, locations: Tensor) -> Tensor:
-        """Return outputs `(..., width)` moved by locations `(..., count)`."""
-        stop = self.first + self.count * self.repeats
+        """Return outputs moved by locations `(..., width)`."""
+        stop = self.first + self.width * self.repeats
         moved = outputs[..., self.first : stop] + locations
         return torch.cat([outputs[..., : self.first], moved, outputs[..., stop:]], -1)
 
@@ -33,7 +33,7 @@ class AdditiveNetwork(nn.Module):
     Args:
         layers: `Linear` layers with biases, and activations.
         dense, look_ups: How many columns and indices a row has.
-        factors: One for each weight of the layers, and then `locations.count` for each coefficient.
+        factors: One for each weight of the layers, and then `locations.width` for each coefficient.
         scale_of: Each weight's log scale, counted from 1, or 0 for none.
         log_scales: How many there are in each named parameter.
     """
@@ -55,7 +55,7 @@ class AdditiveNetwork(nn.Module):
         self.layers, self.locations, self.dense, self.look_ups = layers, locations, dense, look_ups
         self.layer_weights = sum(parameter.numel() for parameter in layers.parameters())
         coefficients = factors.new_zeros(len(factors) - self.layer_weights)
-        self.terms = nn.ParameterDict([("coefficients", coefficients.view(-1, locations.count))])
+        self.terms = nn.ParameterDict([("coefficients", coefficients.view(-1, locations.width))])
         for name, count in log_scales.items():
             self.terms[name] = factors.new_zeros(count)
         self.register_buffer("factors", factors)
@@ -86,7 +86,7 @@ class AdditiveNetwork(nn.Module):
                 hidden = layer(hidden)
         if not weights.shape[1]:
             return hidden
-        coefficients = weights.unflatten(1, (-1, self.locations.count))
+        coefficients = weights.unflatten(1, (-1, self.locations.width))
         locations = hidden[..., :1] * 0 if not self.dense else dense @ coefficients[:, : self.dense]
         for k in range(self.look_ups):
             places = indices[:, k].long().clamp(0, coefficients.shape[1] - 1)

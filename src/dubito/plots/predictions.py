@@ -175,7 +175,7 @@ def spread(
 ) -> "style.Axes":
     """Plot a histogram of the known labels' effects, and the range of draws for a `new` one."""
     (effects,), ax = _flat(effects), style.axis(ax, unit, f"Labels of {name}")
-    ends = np.quantile(*_flat(new), [0.025, 0.975])
+    ends = np.quantile(_flat(new)[0], [0.025, 0.975])
     ax.axvspan(*ends, color=style.BLUE, alpha=0.2, lw=0, label="a new one, 95%")
     ax.hist(effects, bins=min(30, 2 + len(effects) // 5), color=style.BLUE, label="known")
     ax.margins(y=0.25)

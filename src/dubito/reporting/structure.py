@@ -52,8 +52,9 @@ def series(model: TablePosterior, history: History) -> Series:
     Where several rows share a time, they may be people's, and each point holds at least five.
     """
     encoding, (values, targets) = model.encoding, history
-    assert encoding.design is not None and encoding.design.time is not None
-    column, feature = encoding.design.time, encoding.features[encoding.design.time]
+    column = encoding.design and encoding.design.time
+    assert isinstance(column, int)
+    feature = encoding.features[column]
     distinct, ranks, counts = values[:, column].unique(return_inverse=True, return_counts=True)
     others = [i for i, f in enumerate(encoding.features) if not getattr(f, "time_input", None)]
     gaps = distinct.diff()
@@ -88,7 +89,7 @@ def series(model: TablePosterior, history: History) -> Series:
 
 
 def _stretches(counts: list[int], least: int) -> Tensor:
-    """Number the stretches of so many rows or more, for times that have these counts of rows."""
+    """Return the stretch of each time, given its count of rows, so that each has `least`."""
     numbers, number, held = [], 0, 0
     for count in reversed(counts):
         number, held = (number + 1, count) if held >= least else (number, held + count)
@@ -117,7 +118,8 @@ def spreads(model: TablePosterior) -> list[Spread]:
         1, (len(layout.families), -1)
     )
     with_intercepts = {effect.label for effect in encoding.design.effects if not effect.bases}
-    for block in sorted(layout.blocks, key=lambda block: block.column != encoding.design.group):  # type: ignore[union-attr]
+    group = encoding.design.group
+    for block in sorted(layout.blocks, key=lambda block: block.column != group):
         feature = encoding.features[block.column]
         if block.column in with_intercepts and isinstance(feature, CategoryFeature):
             draws = scale * weights[:, block.place][:, :: block.width, -1].double().cpu()

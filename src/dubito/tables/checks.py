@@ -56,7 +56,8 @@ def outliers(unseen: Pointwise, lines: NDArray[np.int64], unit: str) -> list[Che
 def leaks(encoding: Encoding, values: Tensor, targets: Tensor) -> list[Check]:
     """Return a warning if one column nearly gives the target away, and otherwise no check.
 
-    The rows are sorted by the column, and each is predicted by the next. A miss is a change of class, or the squared change in a number's rank.
+    The rows are sorted by the column, and each is predicted by the next. A miss is a change of
+    class, or the squared change in a number's rank.
     """
     if len(encoding.features) < 2 or len(targets) < 30:
         return []

@@ -10,10 +10,12 @@ import numpy as np
 import torch
 
 from dubito.comparison.ranking import Comparison, MethodResult, attempt, ranked
+from dubito.posterior.stacked import StackedPosterior
 from dubito.runtime import Run
 from dubito.tables.encoding import Encoding, NumberOutcome
 from dubito.tables.fitting import TablePlan
 from dubito.tables.models.recipe import EXACT, Recipe
+from dubito.tables.posterior import TablePosterior
 from dubito.tables.preparation import Prepared
 from dubito.tables.validation import Rows, fit_rows
 
@@ -21,7 +23,7 @@ _CPU = torch.device("cpu")
 
 
 def default_methods(encoding: Encoding) -> list[str]:
-    """Return the default, a linear model, and two other networks if they can model the rows."""
+    """Return the default, a linear model, and two other networks if the rows are independent."""
     line = "linear" if isinstance(encoding.outcome, NumberOutcome) else "logistic"
     design = encoding.design
     is_independent = design is None or (design.time is None and design.group is None)
@@ -40,7 +42,7 @@ def compare_table(prepared: Prepared, methods: Sequence[str], effort: str, run: 
     # All are judged on one kind of rows, and on a large table some score fewer of them.
     kind = next((model.scored_on for model in models.values()), "")
     scored = {name: model.held_out.scored[kind] for name, model in models.items()}
-    shared = min((lines for _, lines in scored.values()), key=len, default=[])
+    shared: Any = min((lines for _, lines in scored.values()), key=len, default=[])
     for name, (values, lines) in scored.items():
         places = np.flatnonzero(np.isin(lines, shared))
         places = places[lines[places].argsort(kind="stable")]
@@ -50,16 +52,15 @@ def compare_table(prepared: Prepared, methods: Sequence[str], effort: str, run: 
     features = networks[-1].encoding.features if networks else ()
     stackable = [model for model in networks if model.encoding.features == features]
     comparison = ranked(outcomes, lambda m: m.inner if any(m is s for s in stackable) else m)
-    if (stack := comparison.stacked) is None:
+    if not isinstance(stack := comparison.stacked, StackedPosterior):
         return comparison
-    used = [m for m in stackable if any(m.inner is member for member in stack.members)]  # type: ignore[attr-defined]
+    used = [next(m for m in stackable if m.inner is member) for member in stack.members]
+    stack = replace(stack, columns=[model.encoding.total_width for model in used])
     widest = max(used, key=lambda model: model.encoding.total_width)
-    columns = [
-        next(m.encoding.total_width for m in used if m.inner is inner) for inner in stack.members
-    ]  # type: ignore[attr-defined]
-    stack = replace(stack, columns=columns)  # type: ignore[call-arg]
-    blank = {"scores": {}, "other_scores": {}, "held_out": None}
-    return replace(comparison, stacked=replace(widest, inner=stack, checks=stack.checks, **blank))
+    stacked = TablePosterior(
+        inner=stack, encoding=widest.encoding, row_filter=widest.row_filter, checks=stack.checks
+    )
+    return replace(comparison, stacked=stacked)
 
 
 def _fit(prepared: Prepared, method: str, effort: str, run: Run) -> MethodResult:

@@ -32,9 +32,12 @@ class TablePlan(NamedTuple):
     @classmethod
     def of(cls, prepared: Prepared, method: str, effort: str) -> "TablePlan":
         rows = len(prepared.targets)
-        encoding = prepared.encoding_for(method, has_terms=Recipe.has_terms(method, rows))
+        has_terms = Recipe.has_terms(method, rows)
+        encoding = prepared.encoding_for(method, has_terms=has_terms)
         recipe = Recipe.choose(rows, encoding, method, effort)
-        return cls(prepared.table, encoding, recipe, prepared.notices)
+        return cls(
+            prepared.table, encoding, recipe, prepared.notices_for(method, has_terms=has_terms)
+        )
 
 
 def fit_table(

@@ -64,6 +64,7 @@ class Prepared:
         rows, repeats: The distinct rows' places in the table, and how many rows each stands for.
         clusters: A code for each row, shared by those that must stay in one fold.
         are_groups: The clusters are groups or near copies, and new rows may be of new ones.
+        named: The columns that the user has named as the "time" and the "group".
     """
 
     table: Table
@@ -75,25 +76,30 @@ class Prepared:
     repeats: Codes
     clusters: Codes | None
     are_groups: bool
+    named: dict[str, str]
     notices: list[str]
 
     def encoding_for(self, method: str, *, has_terms: bool) -> Encoding:
-        """Return a method's encoding, or refuse a method that cannot model the rows' structure."""
-        design, outcome = self.encoding.design, self.encoding.outcome
-        assert design is not None
-        for role, index in (("time", design.time), ("group", design.group)):
-            if index is not None and not has_terms:
-                raise InputError(
-                    f"--method {method} cannot model a {role}, and "
-                    f"{quoted(self.encoding.features[index].name)} is one. Leave --method out, or "
-                    "use linear or logistic; or take the rows as independent with --independent."
-                )
+        """Return a method's encoding, or refuse a method that cannot model what was asked for."""
+        outcome = self.encoding.outcome
+        if self.named and not has_terms:
+            raise InputError(
+                f"--method {method} cannot model --{next(iter(self.named))}. Leave --method out, "
+                "or use linear or logistic."
+            )
         encoding = self.encoding if has_terms else self.plain
         if method not in ("linear", "gp") or not isinstance(outcome, NumberOutcome):
             return encoding
         transform, written = outcome.transform if has_terms else None, outcome.number_format
         outcome = number_outcome(outcome.name, self.targets.numpy(), written, transform, plain=True)
         return replace(encoding, outcome=replace(outcome, extrapolates=True))
+
+    def notices_for(self, method: str, *, has_terms: bool) -> list[str]:
+        design = self.encoding.design
+        if has_terms or design is None or (design.time is None and design.group is None):
+            return self.notices
+        lack = f"--method {method} has no trend and no effects of groups, though it is scored as if"
+        return [*self.notices, f"{lack} it had. The default, linear and logistic have them."]
 
 
 def prepare(table: Table, target: str, roles: Roles) -> Prepared:
@@ -132,7 +138,8 @@ def prepare(table: Table, target: str, roles: Roles) -> Prepared:
         values = encoding.values(distinct)
     clusters = found.clusters
     if found.group is not None:
-        clusters = copies.codes_of([values[:, found.group].numpy()])
+        codes = values[:, found.group].numpy()  # A label that was not kept has one row.
+        clusters = copies.codes_of([np.where(codes < 0, -1 - np.arange(len(codes)), codes)])
     if not (are_groups := clusters is not None):
         clusters = copies.same_inputs(values.numpy(), _numbers(encoding))
     additive = terms.chosen(encoding, values, targets, found).familiar_with(values)
@@ -140,7 +147,17 @@ def prepare(table: Table, target: str, roles: Roles) -> Prepared:
     if additive.features != encoding.features:
         plain = replace(plain, features=encoding.features).familiar_with(values)
     return Prepared(
-        labelled, additive, plain, values, targets, rows, repeats, clusters, are_groups, notices
+        labelled,
+        additive,
+        plain,
+        values,
+        targets,
+        rows,
+        repeats,
+        clusters,
+        are_groups,
+        named,
+        notices,
     )
 
 

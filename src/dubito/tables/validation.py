@@ -20,7 +20,7 @@ from dubito.tables.linear import regress, smooth, training_inputs, with_recent_n
 from dubito.tables.linear.mixed import PLAIN_GUESS
 from dubito.tables.models import members
 from dubito.tables.models.learners import PlainLearner
-from dubito.tables.models.members import LinearMember, Member
+from dubito.tables.models.members import LinearMember, Member, SampledMember
 from dubito.tables.models.recipe import DRAWS, Recipe
 from dubito.tables.models.sampling import Sampler, Subset
 from dubito.tables.models.splits import Kind, Split, Splitter
@@ -111,7 +111,10 @@ def fit_rows(rows: Rows, recipe: Recipe, run: Run, device: torch.device) -> Tabl
     with torch.inference_mode(False), seeded(run.seed, device):
         if rows.encoding.design is None:
             linear = [mix([_linear(rows, subset)], [_SPLIT_DRAWS]) for subset in subsets[1:]]
-            (model, *on_splits), notes = _plain_models(rows, subsets, recipe, run, device), []
+            (model, *on_splits), notes = (
+                _plain_models(rows, subsets, recipe, run, device),
+                list[Check](),
+            )
         else:
             fitted = _members(rows, subsets, recipe, run, device)
             model, on_splits, linear, notes = _mixtures(rows, fitted, tests, mix)
@@ -173,7 +176,7 @@ def _members(
     fitted: dict[str, Sequence[Member]] = {"linear": linear}
     if recipe.is_linear:
         return fitted
-    targets, curves = encoding.outcome.for_network(rows.targets), []
+    targets, curves = encoding.outcome.for_network(rows.targets), list[Member]()
     for subset in subsets:
         curve = smooth.tuned(encoding, rows.values[subset], targets[subset])
         if curve is None or (not curves and curve.log_evidence < linear[0].model.log_evidence + 1):
@@ -213,12 +216,8 @@ def _mixtures(
     units = [len(tests) * rows.splitter.units(t.kind, t.rows) + i for i, t in enumerate(tests)]
     counts = members.counts_of(members.shares(torch.cat(losses), torch.cat(units)), DRAWS)
     used = {name: count for name, count in zip(fitted, counts, strict=True) if count}
-    import os
-
-    if os.environ.get("V"):
-        print([l.mean(0) for l in losses])
-    if list(used) == ["network"]:
-        counts[-1] = len(whole[-1].sampled.draws)  # type: ignore[attr-defined]
+    if list(used) == ["network"] and isinstance(network := whole[-1], SampledMember):
+        counts[-1] = len(network.sampled.draws)
     on_splits = alone[list(fitted).index(next(iter(used)))]
     if len(used) > 1:
         on_splits = [mix(parts, [2 * (count // 8) for count in counts]) for parts in by_split]
@@ -248,7 +247,7 @@ def _checks(
         *held_out_checks.of(scored, None, remedy),
         *([] if baseline is None else checks.against_a_line(scored, baseline[usual])),
         *checks.outliers(values, rows.lines[index.numpy()], rows.unit),
-        *checks.leaks(rows.encoding, rows.values, rows.targets),
+        *checks.leaks(rows.additive, rows.values, rows.targets),
     ]
 
 

@@ -35,7 +35,7 @@ def fitted(folder):
 def test_fit_reports_and_its_scores_hold_on_new_rows(fitted, run):
     assert fitted.stderr == ""
     assert "engine: fused" in fitted.stdout
-    assert fitted.stdout.count("  ok  ") == 7
+    assert fitted.stdout.count("  ok  ") == 8
     status, out, _ = run("evaluate houses.dubito new.csv --json")
     scores, (new, distribution) = json.loads(out), houses(1000, 1)
     best = -distribution.logpdf(new["price"]).mean()

@@ -53,9 +53,8 @@ def test_scores_come_from_unseen_rows(method, folder, run):
     _, out, err = run(f"fit noise.csv --target y --method {method} --effort quick")
     assert printed_score(out, "accuracy") < 0.65
     assert "found nothing in these inputs" in err
-    assert db.evaluate(db.load("noise.dubito"), "noise.csv")["accuracy"] > (
-        0.9 if method == "mclmc" else 0.45
-    )
+    seen = db.evaluate(db.load("noise.dubito"), "noise.csv")
+    assert seen["nll"] < printed_score(out, "nll")
 
 
 def test_one_wild_target_is_named_and_strands_no_chain(folder, run):

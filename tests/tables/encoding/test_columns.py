@@ -29,7 +29,12 @@ def rng():
 
 
 def learned(columns, target="price", **options):
-    return Encoding.learn(read_table(columns), target, **options)
+    encoding, notices = Encoding.learn(table := read_table(columns), target, **options)
+    return encoding.familiar_with(encoding.values(encoding.labelled(table))), notices
+
+
+def encoded(encoding, columns):
+    return encoding.inputs(table := read_table(columns)), encoding.unfamiliar(table)
 
 
 def test_columns_and_gaps():
@@ -37,7 +42,7 @@ def test_columns_and_gaps():
     size, town = encoding.features
     assert (size.scale.median, town.categories, notices) == (6.5, ("", "bern", "århus"), [])
     assert encoding.outcome.min_sd == pytest.approx(10 / math.sqrt(12))
-    inputs, unfamiliar = encoding.inputs(read_table(SMALL))
+    inputs, unfamiliar = encoded(encoding, SMALL)
     assert inputs[3].tolist() == pytest.approx(
         [(6.5 - size.scale.mean) / size.scale.sd, 1, 0, 0, 1]
     )
@@ -111,7 +116,7 @@ def test_dates_give_the_time_the_season_the_weekend_and_the_hour():
     moments = [start + datetime.timedelta(hours=31 * i) for i in range(400)]
     table = read_table({"when": moments, "price": range(400)})
     encoding, _ = Encoding.learn(table, "price")
-    time, *_, weekend, sine, _ = encoding.inputs(table)[0].T
+    time, *_, weekend, sine, _ = encoding.inputs(table).T
     assert encoding.features[0].cycles == ("year", "week", "day")
     assert (time.diff() > 0).all()
     assert weekend.tolist() == [moment.weekday() >= 5 for moment in moments]
@@ -122,7 +127,7 @@ def test_dates_give_the_time_the_season_the_weekend_and_the_hour():
 
 def test_one_huge_value_does_not_squash_the_others(rng):
     table = read_table({"x": [*rng.normal(size=199), 1e9], "price": range(200)})
-    inputs = Encoding.learn(table, "price")[0].inputs(table)[0]
+    inputs = Encoding.learn(table, "price")[0].inputs(table)
     assert inputs[:-1].std() > 0.2
     assert inputs.max() < 6
 
@@ -138,7 +143,7 @@ def test_only_values_that_stand_out_become_landmarks(rng):
 
 def test_new_rows_are_matched_by_name_and_marked_when_unfamiliar():
     new = {"Town": ["Bern", "Oslo", "Bern"], "other": list("abc"), "size": [2, 2, 1e99]}
-    inputs, unfamiliar = learned(SMALL)[0].inputs(read_table(new))
+    inputs, unfamiliar = encoded(learned(SMALL)[0], new)
     assert unfamiliar.tolist() == [False, True, True]
     assert inputs[:, 2:].tolist() == [[0, 1, 0], [0, 0, 0], [0, 1, 0]]
     assert inputs.isfinite().all()
@@ -150,8 +155,8 @@ def test_a_strange_combination_of_usual_values_is_unfamiliar(rng):
         return {"height": height, "weight": height + 0.2 * rng.normal(size=count)}
 
     encoding, _ = learned(people(500) | {"price": rng.normal(size=500)})
-    assert encoding.inputs(read_table(people(2000)))[1].double().mean() < 0.01
-    assert encoding.inputs(read_table({"height": [1.5], "weight": [-1.5]}))[1].item()
+    assert encoding.unfamiliar(read_table(people(2000))).double().mean() < 0.01
+    assert encoding.unfamiliar(read_table({"height": [1.5], "weight": [-1.5]})).item()
 
 
 def test_spellings_of_a_label_share_one_key():
@@ -176,7 +181,7 @@ def test_a_column_that_gives_the_target_away_draws_a_warning(rng, kind, leak):
         leak = None
     table = read_table(columns | ({leak: given[leak]} if leak else {}))
     encoding, _ = Encoding.learn(table, "price")
-    leak_checks = checks.leaks(encoding, encoding.inputs(table)[0], encoding.outcome.targets(table))
+    leak_checks = checks.leaks(encoding, encoding.values(table), encoding.outcome.targets(table))
     assert [check.advice.split('"')[1] for check in leak_checks] == [leak] * bool(leak)
 
 
@@ -195,7 +200,7 @@ def groups_of(column, effects=None):
     cells = rng.permutation(column * 12).tolist()
     price = rng.normal(size=len(cells)) + [(effects or {}).get(cell, 0) for cell in cells]
     encoding, _ = learned({"x": cells, "price": price})
-    inputs = encoding.inputs(read_table({"x": column}))[0].tolist()
+    inputs = encoding.inputs(read_table({"x": column})).tolist()
     return [
         [c for c, row in zip(column, inputs, strict=True) if row == first]
         for i, first in enumerate(inputs)
@@ -280,7 +285,7 @@ def test_an_odd_combination_is_unfamiliar_in_the_unit_range_too(rng):
     first = np.r_[0, 1, rng.random(200)]
     columns = {"a": first, "b": np.clip(first + 0.01 * rng.normal(size=202), 0, 1)}
     encoding, _ = learned(columns | {"price": rng.normal(size=202)})
-    assert encoding.inputs(read_table({"a": [0.1, 0.5], "b": [0.9, 0.5]}))[1].tolist() == [
+    assert encoding.unfamiliar(read_table({"a": [0.1, 0.5], "b": [0.9, 0.5]})).tolist() == [
         True,
         False,
     ]

@@ -174,7 +174,7 @@ def table_of(tmp_path):
 def tensors(table, target="price", encoding=None):
     encoding = encoding or Encoding.learn(table, target)[0]
     table = encoding.labelled(encoding.matched(table))
-    return encoding.inputs(table)[0], encoding.outcome.targets(table)
+    return encoding.inputs(table), encoding.outcome.targets(table)
 
 
 @pytest.mark.parametrize("name", SAME)
@@ -202,7 +202,7 @@ def test_a_file_without_headings_goes_by_number(table_of):
     encoding, _ = Encoding.learn(table, "5")
     assert_close(tensors(table, "5"), tensors(table_of(CLEAN)), rtol=0, atol=0)
     first = encoding.matched(table_of("0.25,Århus,2022-01-01,True\n", encoding.names))
-    assert torch.equal(encoding.inputs(first)[0], encoding.inputs(table)[0][:1])
+    assert torch.equal(encoding.inputs(first), encoding.inputs(table)[:1])
 
 
 def test_pieces_make_the_same_table(table_of, monkeypatch):

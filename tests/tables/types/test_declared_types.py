@@ -157,9 +157,9 @@ def test_days_in_a_zone_keep_their_weekend_and_plain_dates_are_in_that_zone():
     days = pd.date_range("2024-03-01", periods=60)
     table = read_table({"day": days.tz_localize("Asia/Tokyo"), "y": np.sin(range(60))})
     encoding, _ = Encoding.learn(table, "y")
-    inputs = encoding.inputs(table)[0]
+    inputs = encoding.inputs(table)
     assert inputs[:, -1].tolist() == (days.weekday >= 5).tolist()
-    assert torch.equal(encoding.inputs(read_table({"day": days}))[0], inputs)
+    assert torch.equal(encoding.inputs(read_table({"day": days})), inputs)
 
 
 def random_table(rng):

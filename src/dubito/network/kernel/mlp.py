@@ -29,7 +29,7 @@ class TermLayout:
         self._stretches = torch.stack([stops - lengths, stops, scales], 1)
         self._factors = module.factors.clone()
         self.columns = module.dense + 2 * module.look_ups
-        self.dense_size = module.layer_weights + module.dense * module.locations.count
+        self.dense_size = module.layer_weights + module.dense * module.locations.width
         self.struct = library.Terms(
             module.dense,
             module.look_ups,

@@ -14,7 +14,7 @@ from dubito.tables.parsing import dates, labels, numbers
 from dubito.tables.parsing.numbers import Values
 from dubito.tables.table import Table
 
-#: Each indicator is an input, so their number is capped. The cap grows with the rows, within bounds.
+#: Each indicator is an input, so their number has a cap. It grows with the rows, within bounds.
 _MIN_CATEGORIES, _MAX_CATEGORIES, _ROWS_PER_CATEGORY = 50, 200, 200
 #: From so many labels on, a column's effects are looked up, and it may name the rows' groups.
 MANY_LABELS = 20

@@ -154,7 +154,7 @@ class DesignMatrix:
     def __call__(self, values: Tensor, dtype: torch.dtype) -> Tensor:
         """Map values `(rows, features)` to `(rows, layout.width)`."""
         dense = [Effect()(values), self._linear(values, dtype), *self._columns(values, None)]
-        indices, looked_up = [], []
+        indices, looked_up = [], list[Tensor]()
         for block in self.layout.blocks:
             codes = values[:, block.column, None]
             codes = torch.where((codes >= 0) & (codes < block.labels), codes, block.labels - 1)

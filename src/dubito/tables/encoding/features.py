@@ -168,6 +168,7 @@ class CategoryFeature(Registered):
         is_declared: The labels were a frame's categories, so their letter case matters.
         salt: If the labels could be people's, the keys and spellings are hashed with this.
         indicators: So many labels are inputs of the network. None means all.
+        has_effects: Its effects are looked up, and different new labels get different codes.
         is_read: Rows to predict have this column. Otherwise each has a new label.
     """
 
@@ -178,6 +179,7 @@ class CategoryFeature(Registered):
     is_declared: bool = False
     salt: str | None = None
     indicators: int | None = None
+    has_effects: bool = False
     is_read: bool = True
 
     @property
@@ -190,7 +192,7 @@ class CategoryFeature(Registered):
             return np.full(len(table), -1.0)
         known = self.spellings, self.categories
         codes = labels.codes(table.raw(self.name), *known, exact=self.is_declared, salt=self.salt)
-        if len(new := np.flatnonzero(codes < 0)):
+        if self.has_effects and len(new := np.flatnonzero(codes < 0)):
             codes[new] = -1 - labels.checksums(table.raw(self.name).gather(new))
         return codes.astype(np.float64)
 

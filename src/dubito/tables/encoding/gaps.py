@@ -102,7 +102,7 @@ class GapFiller:
 
     @cached_property
     def _noise(self) -> np.ndarray:
-        """Return `(FILLINGS, columns)` from N(0, precision), with exact quantiles in each column."""
+        """Return `(FILLINGS, columns)` from N(0, precision), with exact quantiles by column."""
         from scipy.special import ndtri
 
         noise = np.random.RandomState(0).standard_normal((FILLINGS // 2, len(self.columns)))

@@ -7,7 +7,7 @@ in the variational sense, since Laplace's is far too wide where the classes are 
 
 import math
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -71,9 +71,8 @@ class MixedModel:
     row_space: _RowSpace | None = None
     volatility: tuple[float, ...] = (1.0,)
 
-    @classmethod
+    @staticmethod
     def fit(
-        cls,
         matrix: Matrix,
         families: NDArray[np.int64],
         targets: NDArray[np.generic],
@@ -81,22 +80,22 @@ class MixedModel:
         classes: int = 0,
         min_noise_sd: float = 1e-4,
         guess: Guess = PLAIN_GUESS,
-    ) -> Self:
+    ) -> "MixedModel":
         """Fit to numbers, or to the indices of so many classes."""
         settings = targets, classes, min_noise_sd, guess
         rows, width = matrix.dense.shape
         widest = np.flatnonzero(families[:width] == np.bincount(families[:width]).argmax())
         if len(widest) <= 1.5 * rows:
-            return _Search(matrix, families, *settings).run(cls)
+            return _Search(matrix, families, *settings).run()
         basis, triangle = np.linalg.qr(matrix.dense[:, widest].T.astype(float))
         kept = np.delete(np.arange(matrix.size), widest[rows:])
         dense = np.delete(matrix.dense, widest[rows:], 1).astype(float)
         dense[:, widest[:rows]] = triangle.T
         blocks = [b._replace(start=b.start - len(widest) + rows) for b in matrix.blocks]
         reduced = replace(matrix, dense=dense, blocks=blocks)
-        model = _Search(reduced, families[kept], *settings).run(cls)
+        model = _Search(reduced, families[kept], *settings).run()
         model = replace(model, families=families, row_space=_RowSpace(widest, basis))
-        return replace(model, mean=model._expanded(model.mean), is_informed=matrix.is_informed)
+        return replace(model, mean=model.expanded(model.mean), is_informed=matrix.is_informed)
 
     def draw(self, count: int, rng: np.random.Generator) -> tuple[NDArray[np.float32], Array]:
         """Return coefficients `(count, size, locations)`, and each draw's noise sd."""
@@ -116,16 +115,17 @@ class MixedModel:
         draws = np.empty((count, *self.mean.shape), np.float32)
         for location, factor in enumerate(self.factors):
             size = len(self.mean) - (0 if space is None else -np.diff(space.basis.shape)[0])
-            offsets = self._expanded(factor.draw(balanced(size, count, rng)))
+            offsets = self.expanded(factor.draw(balanced(size, count, rng, ratios)))
             if space is not None:  # Across the span of the rows, the prior stands.
-                free = balanced(len(space.columns), count, rng)
+                free = balanced(len(space.columns), count, rng, ratios)
                 free -= space.basis @ (space.basis.T @ free)
                 offsets[space.columns] += self.sds[self.families[space.columns[0]]] * free
             offsets[~self.is_informed] *= doubts[self.families[~self.is_informed]]
-            draws[..., location] = self.mean[:, location] + (offsets * ratios).T
+            draws[..., location] = self.mean[:, location] + offsets.T
         return draws, self.noise_sd * ratios
 
-    def _expanded(self, reduced: Array) -> Array:
+    def expanded(self, reduced: Array) -> Array:
+        """Return all coefficients, given those that were fitted in the row space."""
         if self.row_space is None:
             return reduced
         columns, basis = self.row_space
@@ -182,7 +182,7 @@ class _Search:
     def precisions(self) -> Array:
         return self.sds[self.families] ** -2.0
 
-    def run(self, result: type[MixedModel]) -> MixedModel:
+    def run(self) -> MixedModel:
         for index in range(_MAX_ROUNDS):
             factors, gain = self._newton_step()
             shares = sum(1 - factor.variances() * self.precisions for factor in factors)
@@ -202,7 +202,7 @@ class _Search:
                 self.offsets = offsets.reshape(len(offsets), _DRAWS, -1).swapaxes(0, 1).copy()
         volume = sum(np.log(self.precisions).sum() - f.log_determinant for f in factors) / 2
         volume += determined.sum() / 2 * (self.noise is not None)
-        return result(
+        return MixedModel(
             self.mean,
             self.families,
             self.sds,

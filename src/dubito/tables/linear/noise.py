@@ -5,11 +5,14 @@ import numpy as np
 from dubito.tables.linear.matrix import Array
 
 
-def balanced(size: int, draws: int, rng: np.random.Generator) -> Array:
+def balanced(size: int, draws: int, rng: np.random.Generator, sds: Array | None = None) -> Array:
     """Return standard normal noise `(size, draws)`, in opposite pairs that stand side by side.
 
     Each coordinate takes evenly spaced quantiles. Where the draws are enough, the coordinates are
     also made uncorrelated, so that any sum of them has its exact variance.
+
+    Args:
+        sds: A factor for each draw, which a pair shares.
     """
     from scipy.special import ndtri
 
@@ -17,7 +20,9 @@ def balanced(size: int, draws: int, rng: np.random.Generator) -> Array:
     sizes = ndtri(0.5 + (np.arange(pairs) + 0.5) / (2 * pairs))
     half = rng.permuted(np.tile(sizes / np.sqrt(np.square(sizes).mean()), (size, 1)), axis=1)
     half *= rng.choice([-1.0, 1.0], half.shape)
-    if 1 < size <= pairs:
+    factors = np.ones(pairs) if sds is None else sds[::2]
+    half *= factors
+    if 0 < size <= pairs:
         left, _, right = np.linalg.svd(half, full_matrices=False)
-        half = np.sqrt(pairs) * left @ right
+        half = np.linalg.norm(factors) * left @ right
     return np.stack([half, -half], 2).reshape(size, 2 * pairs)[:, :draws]

@@ -3,7 +3,6 @@
 All members are draws of one `AdditiveNetwork`. In a linear member's, the layers are zero.
 """
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -144,6 +143,6 @@ def mixture(
         described = {"method": method, "prior": DEFAULT_PRIOR, "engine": "exact"}
         return NetworkPosterior(**described, estimates=estimates, **fields), encoding  # type: ignore[arg-type]
     posterior = replace(sampled.sampled, point=None, **fields)  # type: ignore[arg-type]
-    if len(used) > 1 or not math.isclose(len(weights), len(sampled.sampled.draws)):
+    if len(used) > 1 or len(weights) != len(sampled.sampled.draws):
         posterior = replace(posterior, chains=1, representation=Empirical())
     return posterior, encoding

@@ -38,7 +38,7 @@ class TableNetwork(Blueprint):
         if self.terms is None:
             return layers
         dense, look_ups, coefficients = self.terms
-        size = sum(p.numel() for p in layers.parameters()) + coefficients * self.locations.count
+        size = sum(p.numel() for p in layers.parameters()) + coefficients * self.locations.width
         factors, scale_of = (
             torch.ones(size, dtype=torch.float32),
             torch.zeros(size, dtype=torch.long),

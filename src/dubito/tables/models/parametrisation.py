@@ -91,7 +91,7 @@ class Parametrisation:
 
     @torch.no_grad()
     def start(self, linear: MixedModel, seed: int) -> AdditiveNetwork:
-        """Return a module that predicts nearly as this linear model does."""
+        """Return a module that predicts nearly as this linear model, or a draw of it, does."""
         module, mean = self._built(seed), torch.from_numpy(linear.mean).float()
         if len(self._look_ups):
             mean = torch.from_numpy(linear.draw(1, np.random.default_rng(seed))[0][0])
@@ -99,18 +99,21 @@ class Parametrisation:
             mean = mean * (self._families != INPUTS)[:, None]
         module.terms["coefficients"].copy_(mean[self._sampled] / self._sds[self._sampled, None])
         noise = biases(self._encoding, torch.tensor([max(linear.noise_sd, 0.1)]))
-        last = module.layers[-1].bias
+        *_, last = module.layers.parameters()
         last.copy_(self._locations.added(last + noise[0], mean[0]))
         return module
 
     def rewound(self, trained: Tensor, starts: Tensor) -> Tensor:
-        """Return trained parameters, with the labels' effects and the noise as they started."""
+        """Return trained parameters, with the labels' effects and the noise as they started.
+
+        At the mode, many effects fit their few rows by heart, and the noise shrinks to nothing.
+        """
         if not len(self._look_ups):
             return trained
         module, size = self._module, len(self._factors)
         is_reset = torch.zeros(trained.shape[1], dtype=torch.bool)
         is_reset[:size] = self._scale_of == 2
-        is_reset[module.layer_weights + len(self._dense) * self._locations.count : size] = True
+        is_reset[module.layer_weights + len(self._dense) * self._locations.width : size] = True
         outcome = self._encoding.outcome
         if isinstance(outcome, NumberOutcome):
             is_reset[
@@ -121,8 +124,8 @@ class Parametrisation:
     def weights(
         self, parameters: Tensor, is_informed: NDArray[np.bool_], rng: np.random.Generator
     ) -> Weights:
-        """Return the stored weights. Coefficients that no row informs are drawn from their prior."""
-        module, draws, count = self._module, len(parameters), self._locations.count
+        """Return the stored weights. Coefficients that no row informs come from their prior."""
+        module, draws, count = self._module, len(parameters), self._locations.width
         layers, sampled = module.weights(parameters).tensor_split([module.layer_weights], 1)
         coefficients = torch.zeros(draws, len(self._families), count)
         coefficients[:, self._sampled] = sampled.view(draws, -1, count)
@@ -151,7 +154,7 @@ class Parametrisation:
         factors[-2][:means] = math.exp(-_LOCATION_SHRINKAGE * self._spread)
         factors[-2][means:] = math.exp(-_NOISE_SHRINKAGE * self._spread)
         scale_of[-2][:means], scale_of[-2][means:] = 1, 2
-        repeats = self._locations.count
+        repeats = self._locations.width
         factors.append(self._sds[self._sampled].repeat_interleave(repeats))
         scale_of.append(self._family_scales[self._sampled].repeat_interleave(repeats))
         return _flat(factors), _flat(scale_of)

@@ -39,7 +39,7 @@ _STEP_COSTS = {"mclmc": 1, "nuts": 64, "hmc": 64, "slice": 8}
 _SELF_TUNING = ("laplace", "vi", "vi-full", "vi-flow")
 _LINEAR = ("linear", "logistic")
 EXACT = (*_LINEAR, "gp")
-#: A look-up takes as long as so many weights, and a label's coefficient as one weight on so many rows.
+#: A look-up costs as much as so many weights, and its coefficient as a weight on so many rows.
 _LOOK_UP_COST, _LABEL_COST = 16, 40
 #: A chain takes so many steps where rows × weights is the reference cost. They fall with that cost
 #: to this power, so time grows a little faster than its root.
@@ -136,7 +136,7 @@ class Recipe:
             layout, step = encoding.layout, BATCH_SIZE if is_streamed else rows
             labels = _LABEL_COST * (len(layout.families) - layout.dense) / step
             terms = layout.dense + _LOOK_UP_COST * layout.look_ups + labels
-            cost += terms * network.locations.count
+            cost += terms * network.locations.width
         affordable = _REFERENCE_STEPS * (rows * cost / _REFERENCE_COST) ** -_STEP_DECAY
         steps = round(share * min(_MAX_STEPS, max(_MIN_STEPS, affordable)))
         epochs = min(3 * steps, max(_MIN_EPOCHS, min(_MAX_EPOCHS, rows)))
@@ -151,7 +151,9 @@ class Recipe:
         return cls(
             name=method,
             effort=effort,
-            network=None if is_exact or not encoding.places[-1].stop else network,
+            network=None
+            if is_exact or (encoding.design and not encoding.places[-1].stop)
+            else network,
             prior=prior,
             chains=2 * FOLDS if rows < _ONE_CHAIN_ROWS else FOLDS,
             steps=steps,

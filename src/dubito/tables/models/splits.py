@@ -113,7 +113,7 @@ class Splitter:
         """Predict the stretch after each of several origins, from the rows before it."""
         assert self.times is not None
         times = self.times
-        distinct, splits = times[~times.isnan()].unique(), []
+        distinct, splits = times[~times.isnan()].unique(), list[Split]()
         horizon = max(1, round(_HORIZON * len(distinct)))
         for end in range(len(distinct), horizon + 1, -horizon)[:FOLDS]:
             is_past = times < distinct[end - horizon]

@@ -25,7 +25,7 @@ _MAX_CLUSTER = 0.06
 
 
 def codes_of(columns: Sequence[NDArray[Any]]) -> Codes:
-    """Number the distinct rows of these columns from 0. Gaps are equal to each other."""
+    """Return a code from 0 for each distinct row of these columns. Gaps are equal to each other."""
     codes = np.zeros(len(columns[0]), np.int64)
     for column in columns:
         if codes.max() == len(codes) - 1:

@@ -66,8 +66,8 @@ def correlation_within(residuals: Array, codes: Codes, least: float = MIN_SHARE)
     weights = (sizes > 1) / np.maximum(sizes - 1, 1)
     for column in standardised(residuals).T:
         sums, squares, fourths = (np.bincount(codes, column**power) for power in (1, 2, 4))
-        products = weights @ (sums**2 - squares)
-        variance = 2 * weights**2 @ (squares**2 - fourths)
+        products = float(weights @ (sums**2 - squares))
+        variance = float(2 * weights**2 @ (squares**2 - fourths))
         if products > _MIN_Z_SCORE * math.sqrt(max(variance, 0)) > 0:
             best = max(best, products / len(codes))
     return best if best > least else 0.0

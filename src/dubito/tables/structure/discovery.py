@@ -74,8 +74,8 @@ class Search:
         groups = self._groups(residuals, [*many, *names])
         found, series = Findings(), self._series(groups if group is None else [group])
         for candidate in times:
-            is_given = (
-                time is not None or (isinstance(features[0], DateFeature) and len(features) == 1)
+            is_given = time is not None or (
+                isinstance(features[0], DateFeature) and len(features) == 1
             )
             found, rest = self._timing(residuals, candidate, series, is_given=is_given)
             if found.time is not None:

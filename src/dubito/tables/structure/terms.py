@@ -8,7 +8,14 @@ import torch
 from torch import Tensor
 
 from dubito.distributions import AsinhTransform
-from dubito.tables.encoding import CategoryFeature, Encoding, Feature, NumberFeature, NumberOutcome
+from dubito.tables.encoding import (
+    CategoryFeature,
+    Encoding,
+    Feature,
+    NumberFeature,
+    NumberOutcome,
+    Outcome,
+)
 from dubito.tables.encoding.bases import Line, Lines
 from dubito.tables.encoding.columns import MANY_LABELS
 from dubito.tables.encoding.design import Design, Effect
@@ -72,21 +79,22 @@ def _is_looked_up(feature: Feature, index: int, found: Findings) -> bool:
 
 
 def _for_network(feature: Feature, index: int, values: Tensor, found: Findings) -> Feature:
-    """Leave rare labels to their effects, and groups too, or the network would learn them by heart."""
+    """Leave rare labels and groups to their effects, or the network would learn them by heart."""
     if not isinstance(feature, CategoryFeature) or not _is_looked_up(feature, index, found):
         return feature
     if index == found.group:
-        return replace(feature, indicators=0, expects_new=True)
+        return replace(feature, indicators=0, expects_new=True, has_effects=True)
     counts = values[:, index][values[:, index] >= 0].long().bincount()
     least = max(_INDICATED_ROWS, _INDICATED_SHARE * len(values))
-    return replace(feature, indicators=int((counts >= least).sum()))
+    return replace(feature, indicators=int((counts >= least).sum()), has_effects=True)
 
 
 def _lines(
     encoding: Encoding, values: Tensor, time: int | None
 ) -> tuple[tuple[Line, ...], list[Line]]:
     """Return the lines of the columns with light tails, and those of the others."""
-    plain, doubtful, limit = [], [], np.sqrt(2 * np.log(len(values))) + 2
+    plain, doubtful = list[Line](), list[Line]()
+    limit = np.sqrt(2 * np.log(len(values))) + 2
     for index, feature in enumerate(encoding.features):
         if not isinstance(feature, CategoryFeature) and index != time:
             scale = feature.scale
@@ -105,12 +113,12 @@ def _slopes(encoding: Encoding, values: Tensor, targets: Tensor, found: Findings
     if len(codes) < _ROWS_FOR_SLOPES * (codes.max() + 1):
         return []
     outcome = encoding.outcome.for_network(targets).double().numpy()[:, None]
-    within, links = dependence.without_means(outcome, codes)[:, 0], {}
+    within, links = dependence.without_means(outcome, codes)[:, 0], dict[Line, float]()
     for index, feature in enumerate(encoding.features[:200]):
         if isinstance(feature, NumberFeature) and not (feature.time_input or feature.scale.knee):
             line = Line.of(values, index)
             varying = dependence.without_means(line(values).numpy(), codes)[:, 0]
-            links |= {line: abs(varying @ within)} if varying.std() > 0.1 else {}
+            links |= {line: abs(float(varying @ within))} if varying.std() > 0.1 else {}
     strongest = sorted(links, key=lambda line: -links[line])[:_MAX_SLOPES]
     return [Effect((line,), found.group) for line in strongest]
 
@@ -177,7 +185,7 @@ class _Pilot:
         gaps = zip(lines, straight - squashed, strict=True)
         return {line: bool(gap > 0) for line, gap in gaps if abs(gap) > _CLEARLY_BETTER}
 
-    def _outcomes(self) -> list[NumberOutcome] | list:  # type: ignore[type-arg]
+    def _outcomes(self) -> list[Outcome]:
         """Return the target as it was learnt, as it is, and for a series as a logarithm."""
         outcome = self._encoding.outcome
         if not isinstance(outcome, NumberOutcome):
@@ -192,7 +200,7 @@ class _Pilot:
         return [replace(choice, extrapolates=True) for choice in choices]
 
     def _evidence(self, effects: Sequence[Effect]) -> float:
-        """Return the log evidence for the target in its own units, under a line or a smooth curve."""
+        """Return the log evidence in the target's own units, under a line or a smooth curve."""
         encoding = self.encoding_with(effects)
         outcome, evidence = encoding.outcome, self.fit(effects)[0].log_evidence
         assert isinstance(outcome, NumberOutcome)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from dubito.tables.encoding import DateFeature, Feature, NumberFeature
-from dubito.tables.encoding.bases import Drift, Line, Season
+from dubito.tables.encoding.bases import Basis, Drift, Line, Season
 from dubito.tables.encoding.design import Effect
 from dubito.tables.encoding.features import PERIODS
 from dubito.tables.parsing.numbers import Values
@@ -97,7 +97,7 @@ def core_effects(trend: Line, rows: int) -> list[Effect]:
     """Return a trend, and a level and a slope that both drift."""
     level = Drift(trend.column, "level", _steps(rows))
     slope = Drift(trend.column, "slope", 2 * _COARSE_STEPS)
-    return [Effect((basis,)) for basis in (trend, level, slope)]
+    return [Effect((trend,)), Effect((level,)), Effect((slope,))]
 
 
 def shocks(column: int, times: Values, rows: int) -> list[Effect]:
@@ -117,7 +117,7 @@ def optional_effects(trend: Line, cycles: Sequence[Season], labels: Sequence[int
     for long, short in itertools.pairwise(sorted(few, key=lambda season: -season.period)):
         effects.append(Effect((Season(column, long.period, min(long.harmonics, 3)), short)))
     for label in labels:
-        bases = trend, Drift(column, "level", 2 * _COARSE_STEPS), *few
+        bases: list[Basis] = [trend, Drift(column, "level", 2 * _COARSE_STEPS), *few]
         effects += [Effect((basis,), label) for basis in bases]
     return effects
 

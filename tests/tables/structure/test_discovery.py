@@ -1,0 +1,111 @@
+import numpy as np
+import pandas as pd
+import pytest
+from structured_tables import shop_sales, visits
+
+from dubito.errors import InputError
+from dubito.tables.io.reading import read_table
+from dubito.tables.preparation import Roles, prepare
+
+
+def prepared(frame, **roles):
+    return prepare(read_table(frame), frame.columns[-1], Roles(**roles))
+
+
+def found(frame, **roles):
+    encoding = prepared(frame, **roles).encoding
+    indices = encoding.design.time, encoding.design.group
+    return tuple(None if index is None else encoding.names[index] for index in indices)
+
+
+def as_classes(frame):
+    target = frame.columns[-1]
+    return frame.assign(**{target: frame[target] > frame[target].median()})
+
+
+@pytest.mark.parametrize("form", [lambda frame: frame, as_classes])
+def test_drift_and_groups_are_found_and_harmless_columns_are_not(form):
+    seeds = range(10)
+    assert all(found(form(shop_sales(s, 200))) == ("date", None) for s in seeds)
+    assert all(found(form(visits(s))) == (None, "patient") for s in seeds)
+    harmless = [shop_sales(s, 200, drift=0) for s in seeds] + [visits(s, spread=0) for s in seeds]
+    assert sum(found(form(frame)) != (None, None) for frame in harmless) <= 1
+
+
+def test_a_number_is_a_time_only_under_a_heading_that_says_so():
+    frame = shop_sales(0).assign(date=lambda f: np.arange(len(f)) // 3)
+    for heading in ("time", "Day", "week_no", "fiscal_year"):
+        assert found(frame.rename(columns={"date": heading}))[0] == heading
+    for heading in ("dose", "reaction_time", "birth_year"):
+        assert found(frame.rename(columns={"date": heading}))[0] is None
+    assert found(frame.rename(columns={"date": "dose"}), time="dose")[0] == "dose"
+
+
+def test_the_season_of_a_counted_time_is_found():
+    rng, steps = np.random.default_rng(0), np.arange(1, 200)
+    y = rng.normal(size=12)[steps % 12] + 0.3 * rng.normal(size=199)
+    design = prepared(pd.DataFrame({"t": steps, "y": y})).encoding.design
+    assert {b.period for e in design.effects for b in e.bases if hasattr(b, "period")} == {12}
+
+
+def test_whole_numbers_are_names_only_if_neighbours_differ():
+    named = visits(0, name=lambda i: 7 * i + 13)
+    assert found(named) == (None, "patient")
+    assert "taken as labels" in prepared(named).notices[0]
+    smooth = visits(0, spread=0, name=int)
+    assert found(smooth.assign(y=smooth["y"] + 3 * np.sin(smooth["patient"] / 9))) == (None, None)
+    assert found(named, independent=True) == (None, None)
+
+
+def test_groups_that_come_and_go_are_no_drift():
+    def staggered(seed):
+        frame = visits(seed).sort_values("patient")
+        return frame.assign(date=pd.date_range("2020-01-01", periods=len(frame)))[
+            ["date", *frame.columns]
+        ]
+
+    assert [found(staggered(seed)) for seed in range(5)] == [(None, "patient")] * 5
+
+
+def test_only_rows_with_continuous_values_are_copies():
+    rng = np.random.default_rng(0)
+    measured = pd.DataFrame(rng.normal(size=(100, 3)), columns=list("aby"))
+    twice = prepared(pd.concat([measured, measured[:30]]))
+    assert twice.repeats.tolist() == [2] * 30 + [1] * 70
+    answers = pd.DataFrame(rng.integers(0, 3, (300, 3)), columns=list("aby"))
+    assert len(prepared(answers).targets) == 300
+    # An experiment repeats its doses, and the outcomes differ.
+    trials = pd.concat([measured[["a", "b"]]] * 5).assign(y=rng.random(500) < 0.3)
+    assert len((replicated := prepared(trials)).targets) == 500
+    assert replicated.clusters.max() == 99
+
+
+@pytest.mark.parametrize("jitter", [0, 0.05])
+def test_visits_with_no_label_are_near_copies(jitter):
+    rng, who = np.random.default_rng(0), np.arange(600) // 6
+    x = rng.normal(size=(100, 4))[who] + jitter * rng.normal(size=(600, 4))
+    frame = pd.DataFrame(x, columns=list("abcd")).assign(e=rng.normal(size=600) * (not jitter))
+    clusters = prepared(frame.assign(y=rng.normal(size=100)[who] + rng.normal(size=600))).clusters
+    assert (clusters.reshape(100, 6) == clusters[::6, None]).all()
+    assert clusters.max() > 85
+    apart = pd.DataFrame(rng.normal(size=(600, 4)), columns=list("abcy"))
+    assert prepared(apart).clusters is None
+
+
+@pytest.mark.parametrize(
+    ("roles", "message"),
+    [
+        ({"time": "store"}, "holds labels"),
+        ({"time": "sales"}, "is the target"),
+        ({"time": "dat"}, 'Did you mean "date"'),
+        ({"group": "store"}, "3 different values"),
+        ({"group": "price"}, "most of its values differ"),
+        ({"time": "date", "group": "date"}, "is the time"),
+        ({"time": "date", "drop": "date"}, "is dropped"),
+        ({"time": "date", "independent": True}, "contradict"),
+        ({"group": ["store"]}, "one column"),
+    ],
+)
+def test_a_column_that_cannot_have_its_role_is_refused(roles, message):
+    with pytest.raises(InputError, match=message):
+        prepared(shop_sales(0, 30), **roles)
