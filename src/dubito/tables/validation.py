@@ -214,7 +214,8 @@ def _mixtures(
     tests = [test for test in tests if test.kind != "shuffled"] or tests
     losses = [torch.stack([test.losses(models, rows) for models in alone], 1) for test in tests]
     units = [len(tests) * rows.splitter.units(t.kind, t.rows) + i for i, t in enumerate(tests)]
-    counts = members.counts_of(members.shares(torch.cat(losses), torch.cat(units)), DRAWS)
+    repeats = [rows.repeats[test.rows] for test in tests]
+    counts = members.counts_of(members.shares(*map(torch.cat, (losses, units, repeats))), DRAWS)
     used = {name: count for name, count in zip(fitted, counts, strict=True) if count}
     if list(used) == ["network"] and isinstance(network := whole[-1], SampledMember):
         counts[-1] = len(network.sampled.draws)

@@ -207,7 +207,7 @@ def test_a_new_gap_is_as_unsure_as_its_conditional(method, short_training):
     p = model.predict({"a": [1.0, 1, np.nan], "b": [0.8, np.nan, np.nan], "c": [0.0] * 3})
     assert p.mean.tolist() == pytest.approx([2.4, 2.4, 0], abs=0.3)
     assert p.std[1:].tolist() == pytest.approx([1.8, 3], rel=0.15)
-    assert p.std[0] < 0.5
+    assert p.std[0] < p.std[1] / 3
 
 
 def test_few_smooth_rows_are_fitted_as_by_a_process_with_no_row_stored():

@@ -108,10 +108,7 @@ class MixedModel:
             ratios = np.sqrt(freedom / squares) * np.resize(self.volatility, pairs)
             ratios = ratios.repeat(2)[:count]
         # A log sd has a standard error of 1/√(2γ), which matters where the prior is all there is.
-        errors = (2 * self.determined.clip(1)) ** -0.5
-        doubts = np.exp(errors[:, None] * balanced(len(errors), -(-count // 2), rng)).repeat(2, 1)[
-            :, :count
-        ]
+        doubts = np.exp(1 / (2 * self.determined.clip(1)))[:, None]
         draws = np.empty((count, *self.mean.shape), np.float32)
         for location, factor in enumerate(self.factors):
             size = len(self.mean) - (0 if space is None else -np.diff(space.basis.shape)[0])
@@ -249,6 +246,8 @@ class _Search:
         if self.gram is None:
             drawn, scale = probabilities(self.outputs + self.offsets), 1.0
             chances, weights = drawn.mean(0), (drawn * (1 - drawn)).mean(0)
+            # Each of K logits has its own factor, though only their K - 1 differences matter.
+            weights *= len(weights.T) / max(1, len(weights.T) - 1)
             # Undamped, wide draws and narrow ones would take turns.
             is_damped = self.noise is not None and len(self.weights)
             self.weights = (weights + self.weights) / 2 if is_damped else weights

@@ -88,7 +88,7 @@ def biases(encoding: Encoding, noise_sds: Tensor) -> Tensor:
     return result
 
 
-def shares(losses: Tensor, units: Tensor) -> Tensor:
+def shares(losses: Tensor, units: Tensor, repeats: Tensor) -> Tensor:
     """Return each member's chance of predicting best, given held-out NLLs `(rows, members)`.
 
     These are pseudo-BMA+ weights (Yao et al. 2018, https://arxiv.org/abs/1704.02030): the mean of
@@ -96,6 +96,7 @@ def shares(losses: Tensor, units: Tensor) -> Tensor:
     """
     losses = losses.nan_to_num(1e30, 1e30)
     excess = (losses - losses.amin(1, keepdim=True)).clamp_max(_MAX_ROW_LOSS)
+    excess = excess * (repeats / repeats.double().mean())[:, None]
     codes = units.unique(return_inverse=True)[1] % _MAX_UNITS
     sums = excess.new_zeros(int(codes.max()) + 1, excess.shape[1]).index_add(0, codes, excess)
     weights = torch.from_numpy(np.random.default_rng(0).dirichlet(np.ones(len(sums)), _SAMPLES))

@@ -39,6 +39,7 @@ class Parametrisation:
 
     Args:
         linear: The linear model of all the rows that will be sampled.
+        rows: How many rows the table is worth.
         relevance: A factor for each of the network's inputs, where they are screened.
     """
 
@@ -47,7 +48,7 @@ class Parametrisation:
         encoding: Encoding,
         network: TableNetwork,
         linear: MixedModel,
-        rows: int,
+        rows: float,
         relevance: Tensor | None = None,
     ) -> None:
         layout, self._encoding, self._is_screened = encoding.layout, encoding, relevance is not None

@@ -56,6 +56,14 @@ class Sampler:
         posteriors = two_parts(form, inputs, parts, run)
         return [self._member(s, form, p) for s, p in zip(subsets, posteriors, strict=True)]
 
+    @property
+    def _rows_worth(self) -> float:
+        """Return the number of rows, or for uneven classes as many even ones as tell as much."""
+        if self.targets.is_floating_point():
+            return len(self.targets)
+        shares = self.targets.bincount() / len(self.targets)
+        return len(self.targets) * min(1.0, 2 * (1 - shares.square().sum().item()))
+
     def _alone(self, subset: Subset, chains: int, run: Run) -> SampledMember:
         form, inputs = self._parametrised(subset)
         problem = self._problem(form, inputs, self.targets[subset.rows], [subset] * chains, run)
@@ -106,7 +114,7 @@ class Sampler:
         inputs, scales = training_inputs(encoding, self.values[subset.rows]), None
         if self.recipe.is_screened:
             scales = relevance.scales(inputs[:, : encoding.width], self.targets[subset.rows])
-        form = Parametrisation(encoding, network, subset.linear.model, len(self.targets), scales)
+        form = Parametrisation(encoding, network, subset.linear.model, self._rows_worth, scales)
         return form, form.inputs(inputs)
 
     def _problem(

@@ -114,7 +114,7 @@ class Search:
     def _ranked(self, residuals: Array, columns: Sequence[int]) -> list[int]:
         """Return the columns whose values have effects, the strongest first."""
         shares = {i: dependence.correlation_within(residuals, self._codes(i)) for i in columns}
-        return sorted(filter(shares.__getitem__, columns), key=lambda column: -shares[column])
+        return sorted(filter(shares.__getitem__, columns), key=lambda i: -round(shares[i], 9))
 
     def _groups(self, residuals: Array, columns: Sequence[int]) -> list[int]:
         """Return the columns that have effects even after those of the stronger ones."""
