@@ -17,6 +17,8 @@ class Source(NamedTuple):
     #: For a series, the steps in a season and the steps to forecast.
     season: int = 1
     horizon: int = 0
+    #: What only the user can know, as keywords of `fit_table`.
+    given: tuple[tuple[str, str], ...] = ()
 
 
 NUMBERS = {
@@ -55,7 +57,16 @@ GROUPS = {
     "VerbAgg": Source("lme4", "r2", "id", ("resp",)),
 }
 LABELS = {"movielens": Source("dslabs", "rating", drop=("title", "year", "genres", "timestamp"))}
-SOURCES = NUMBERS | CLASSES | SERIES | GROUPS | LABELS
+KINDS = {
+    "DoctorVisits": Source("AER", "visits"),
+    "rwm1984": Source("COUNT", "docvis"),
+    "ships": Source("MASS", "incidents", given=(("exposure", "service"),)),
+    "Tobacco": Source("Ecdat", "stobacco"),
+    "Affairs": Source("AER", "rating", given=(("task", "ordinal"),)),
+    "flchain": Source("survival", "futime", drop=("chapter",), given=(("event", "death"),)),
+    "gbsg": Source("survival", "rfstime", drop=("pid",), given=(("event", "status"),)),
+}
+SOURCES = NUMBERS | CLASSES | SERIES | GROUPS | LABELS | KINDS
 
 
 def load(name, most=None):

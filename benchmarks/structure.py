@@ -18,7 +18,8 @@ from statsmodels.tsa.exponential_smoothing.ets import ETSModel
 
 import dubito as db
 from dubito.tables.io.reading import read_table
-from dubito.tables.preparation import Roles, prepare
+from dubito.tables.preparation import prepare
+from dubito.tables.roles import Roles
 from dubito.tables.structure.discovery import Search
 
 
@@ -70,7 +71,7 @@ def smoothed(values, source):
         for trend in (None, "add")
     ]
     best = min(fits, key=lambda result: result.aicc)
-    forecast = best.get_prediction(len(values), len(values) + source.horizon - 1, random_state=0)
+    forecast = best.get_prediction(len(values), len(values) + source.horizon - 1, rng=0)
     return forecast.summary_frame()[["mean", "pi_lower", "pi_upper"]].to_numpy()
 
 
@@ -209,12 +210,13 @@ def detection(options):
         frame = real_tables.load(name)
         plain = prepare(read_table(frame), frame.columns[-1], Roles(independent=True))
         started = time.process_time()
-        Search(plain.plain, plain.values, plain.targets).run(None, None, is_independent=False)
+        Search(plain.plain, plain.values, plain.observed).run(None, None, is_independent=False)
         searched = time.process_time()
         fit(frame)
         shares[name] = (searched - started) / (time.process_time() - searched)
     print(
-        f"\nOn {len(shares)} real tables, the search took at most {max(shares.values()):.1%} of the fit's time."
+        f"\nOn {len(shares)} real tables, the search took at most {max(shares.values()):.1%} "
+        "of the fit's time."
     )
 
 

@@ -86,8 +86,11 @@ def _best_temperature(posterior: Posterior, data: Any) -> tuple[Temperature, Che
     count = sum(int(p.likelihood.observed(p.align(targets)).sum()) for p, targets in pairs)
 
     def nll(log_value: float) -> float:
-        scaled = Temperature(math.exp(log_value))
-        return -sum(scaled(p).log_prob(targets).sum().item() for p, targets in pairs)
+        scaled, total = Temperature(math.exp(log_value)), 0.0
+        for p, targets in pairs:
+            losses = scaled(p).losses(targets, p.censored)
+            total += (losses if p.weights is None else losses * p.weights).sum().item()
+        return total
 
     bound = math.log(_MAX_TEMPERATURE)
     best = minimize_scalar(nll, bounds=(-bound, bound), options={"xatol": 1e-7}).x
@@ -110,4 +113,6 @@ def _averaged_over_draws(p: Predictive, targets: Tensor) -> tuple[Predictive, Te
     logits = p.reduce(lambda part: part.log_probs_per_draw().logsumexp(0))
     labels = p.align(targets.to(logits.device))
     observed = p.likelihood.observed(labels)
-    return Predictive(logits[observed][None].double(), "categorical"), labels[observed].long()
+    averaged = Predictive(logits[observed][None].double(), "categorical")
+    averaged.weights = p.weights
+    return averaged, labels[observed].long()

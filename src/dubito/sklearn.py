@@ -26,9 +26,6 @@ from dubito.tables.posterior import TablePosterior
 
 __all__ = ["BayesianClassifier", "BayesianRegressor"]
 
-#: The name of the column that the argument `groups` becomes.
-_GROUPS = "(groups)"
-
 
 class _Estimator(BaseEstimator):  # type: ignore[misc]
     """An estimator fits a table model; the regressor and the classifier share this part."""
@@ -43,6 +40,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         time: str | int | None = None,
         group: str | int | None = None,
         independent: bool = False,
+        weight: str | int | None = None,
         effort: str = "normal",
         random_state: Any = 0,
         n_jobs: int | None = None,
@@ -51,6 +49,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         self.time = time
         self.group = group
         self.independent = independent
+        self.weight = weight
         self.effort = effort
         self.random_state = random_state
         self.n_jobs = n_jobs
@@ -94,9 +93,11 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "posterior_" in state:
             state = state | {"posterior_": deserialise(*state["posterior_"])}
-        super().__setstate__({"time": None, "group": None, "independent": False} | state)
+        super().__setstate__(type(self)().get_params() | state)
 
-    def _fit(self, X: Any, y: NDArray[Any], task: Task, name: Any, groups: Any) -> Self:
+    def _fit(
+        self, X: Any, y: NDArray[Any], name: Any, beside: dict[str, Any], **options: Any
+    ) -> Self:
         self.__dict__.pop("posterior_", None)
         columns = self._columns(X, fitting=True)
         check_consistent_length(next(iter(columns.values())), y)
@@ -110,18 +111,24 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         seed = self.random_state
         if not isinstance(seed, numbers.Integral):
             seed = check_random_state(seed).randint(2**31)
-        options: dict[str, Any] = {"method": self.method, "effort": self.effort, "seed": seed}
-        options |= {"n_jobs": self.n_jobs, "progress": False, "independent": self.independent}
-        options |= {role: _name(getattr(self, role), columns) for role in ("time", "group")}
-        if groups is not None:
-            if self.group is not None:
-                raise InputError("give either the setting group or the argument groups.")
-            groups = column_or_1d(groups)
-            check_consistent_length(groups, y)
-            columns[_GROUPS], options["group"] = groups, _GROUPS
-        model = fit_table(columns | {target: y}, target, task=task, **options)
-        if groups is not None:
-            model = replace(model, encoding=model.encoding.without_reading(_GROUPS))
+        options |= {"method": self.method, "effort": self.effort, "seed": seed, "progress": False}
+        options |= {"n_jobs": self.n_jobs, "independent": self.independent}
+        for role in ("time", "group", "weight", "event", "exposure"):
+            options[role] = _name(getattr(self, role, None), columns)
+        for role, cells in beside.items():
+            if cells is not None:
+                if options[role] is not None:
+                    raise InputError(f"the setting {role} is given, so fit can take no other.")
+                if np.shape(cells := np.asarray(cells)) != y.shape:
+                    raise InputError(
+                        f"the {role}s have the shape {cells.shape}, and y has {y.shape}."
+                    )
+                options[role], columns[f"({role})"] = f"({role})", cells
+        if beside["weight"] is not None and not np.any(beside["weight"]):
+            raise InputError("every sample weight is zero, so there is nothing to learn from.")
+        model = fit_table(columns | {target: y}, target, **options)
+        for role in (role for role, cells in beside.items() if cells is not None):
+            model = replace(model, encoding=model.encoding.without_reading(f"({role})"))
         self.posterior_, self.scores_ = replace(model, held_out=None), model.scores
         self.checks_, self.notices_ = model.checks, model.notices
         return self
@@ -187,7 +194,8 @@ class BayesianRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]
 
     Args:
         method: As `dubito fit --method`.
-        time, group: A column of X, by name or position, as for `dubito fit --time` and `--group`.
+        task, min, max: What kind of number y is, as for `fit_table`. None finds out.
+        exposure, event, time, group, weight: Columns of X by name or position, as for `fit_table`.
         independent: The rows have neither. Otherwise the fit finds out what is not given.
         effort: "quick", "normal" or "thorough".
         random_state: A seed, a RandomState, or None for a new one each time.
@@ -206,14 +214,44 @@ class BayesianRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]
     (3, 2)
     """
 
-    def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
+    def __init__(
+        self,
+        method: str = "auto",
+        *,
+        task: Task | None = None,
+        min: float | None = None,
+        max: float | None = None,
+        exposure: str | int | None = None,
+        event: str | int | None = None,
+        time: str | int | None = None,
+        group: str | int | None = None,
+        independent: bool = False,
+        weight: str | int | None = None,
+        effort: str = "normal",
+        random_state: Any = 0,
+        n_jobs: int | None = None,
+    ) -> None:
+        rows: dict[str, Any] = {"time": time, "group": group, "independent": independent}
+        super().__init__(
+            method, weight=weight, effort=effort, random_state=random_state, n_jobs=n_jobs, **rows
+        )
+        self.task, self.min, self.max, self.exposure, self.event = task, min, max, exposure, event
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         """Fit the model to X, an array or a data frame with at least 8 rows.
 
         Args:
+            sample_weight: A factor on each row's log-likelihood and scores.
             groups: A label for each row. All rows that are predicted then count as new groups'.
         """
         name, y = getattr(y, "name", None), _one_column(y, "numeric")
-        return self._fit(X, y.astype(float), "regression", name, groups)
+        if self.task == "classification":
+            raise InputError("a regressor predicts numbers. Use BayesianClassifier.")
+        beside, kind = (
+            {"weight": sample_weight, "group": groups},
+            {"min": self.min, "max": self.max},
+        )
+        return self._fit(X, y.astype(float), name, beside, task=self.task or "number", **kind)
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """Return the mean `(rows,)`, and if asked the sd, which includes the noise."""
@@ -229,7 +267,8 @@ class BayesianRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]
 class BayesianClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
     """This estimator predicts a class with a sampled Bayesian network.
 
-    Its arguments and its other attributes are those of `BayesianRegressor`.
+    Its arguments and its other attributes are those of `BayesianRegressor`, less those that
+    describe a number.
 
     Attributes:
         classes_: The labels of the columns of `predict_proba`.
@@ -240,10 +279,11 @@ class BayesianClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
     (3, 2)
     """
 
-    def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         """Fit the model to X, an array or a data frame with at least 8 rows.
 
         Args:
+            sample_weight: A factor on each row's log-likelihood and scores.
             groups: A label for each row. All rows that are predicted then count as new groups'.
         """
         name, y = getattr(y, "name", None), _one_column(y, None)
@@ -254,8 +294,10 @@ class BayesianClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         if len(classes) < 2:
             raise InputError("y has only one class, so there is nothing to learn.")
         # By number, since here "a" is not "A", and "NA" is a class like any other.
-        encoding = self._fit(X, codes, "classification", name, groups).posterior_.encoding
+        beside = {"weight": sample_weight, "group": groups}
+        encoding = self._fit(X, codes, name, beside, task="classification").posterior_.encoding
         assert isinstance(encoding.outcome, ClassOutcome)
+        classes = classes[[int(code) for code in encoding.outcome.classes]]  # Some may weigh 0.
         outcome = replace(encoding.outcome, classes=tuple(map(str, classes.astype(str))))
         self.posterior_ = replace(self.posterior_, encoding=replace(encoding, outcome=outcome))
         self.classes_ = classes

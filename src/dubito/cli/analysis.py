@@ -26,6 +26,7 @@ def compare(
     effort: options.Effort = "normal",
     seed: int = 0,
     json: Switch = False,
+    kind: options.TargetFlags = options.ANY_KIND,
     dependence: options.Dependence = options.UNKNOWN,
     workers: Workers = HERE,
     flags: ReadingFlags = NO_FLAGS,
@@ -48,12 +49,13 @@ def compare(
     from dubito.runtime import Run
     from dubito.tables import comparing
     from dubito.tables.io.reading import read_table
-    from dubito.tables.preparation import Roles, prepare
+    from dubito.tables.preparation import prepare
+    from dubito.tables.roles import Roles
 
     if out is not None:
         files.require_room_for_a_model(out, data)
     whole_number("--seed", seed, at_least=0)
-    roles = Roles(task=task, drop=drop, keep=keep, **asdict(dependence))
+    roles = Roles(task=task, drop=drop, keep=keep, **asdict(kind), **asdict(dependence))
     prepared = prepare(read_table(data, [target], flags.options()), target, roles)
     if json:
         printing.notes(prepared.notices)
@@ -90,11 +92,13 @@ def report(model: Path, data: DataPath, /, *, out: Path, flags: ReadingFlags = N
         data: A table with the model's input columns and its target.
         out: The HTML file to write.
     """
+    from dubito.cli import printing
     from dubito.reporting import page
 
     files.require_room_for_a_page(out, model, data)
     posterior = files.table_model(model)
-    page.report(posterior, posterior.read(data, flags.options()), out)
+    with printing.warnings_as_notes():
+        page.report(posterior, posterior.read(data, flags.options()), out)
     print(f"Wrote {out}.")
 
 

@@ -32,6 +32,7 @@ def fit(
     device: str = "cpu",
     checkpoint: Path | None = None,
     json: Switch = False,
+    kind: options.TargetFlags = options.ANY_KIND,
     dependence: options.Dependence = options.UNKNOWN,
     workers: Workers = HERE,
     flags: ReadingFlags = NO_FLAGS,
@@ -44,7 +45,7 @@ def fit(
         out: The model file to write. By default NAME.dubito beside the data, or
             NAME.TARGET.dubito if that holds anything but a model of this target.
         method: The default is mclmc, or sgmcmc beyond 20,000 rows. The others are for comparing.
-        task: By default, text and two-valued targets are classes and other numbers are not.
+        task: By default, text and two-valued targets are classes, and the fit finds out the rest.
         drop: A column to leave out. Repeat it for more.
         keep: A column to use although it looks like an identifier.
         effort: Quick takes a quarter of the steps, and thorough four times as many.
@@ -97,6 +98,7 @@ def fit(
             checkpoint=checkpoint,
             n_jobs=workers.jobs,
             on_start=announce,
+            **asdict(kind),
             **asdict(dependence),
             **asdict(flags),
         )
@@ -161,7 +163,8 @@ def predict(
         if out is None:
             writing.write(pieces(), sys.stdout.buffer, None, encoding.formats)
         else:
-            writing.require_format(out, rows, len(table.names) + encoding.outcome.width + 7)
+            added = 7 + len(posterior.classes or getattr(encoding.outcome, "grades", ()))
+            writing.require_format(out, rows, len(table.names) + added)
             with replacing(out) as file:
                 writing.write(pieces(), file, out, encoding.formats)
     printing.doubts(posterior.checks)
@@ -230,8 +233,9 @@ def evaluate(
         for table in map(encoding.matched, tables):
             rows += len(table)
             encoding.values(labelled := encoding.labelled(table))
-            encoding.outcome.targets(labelled)
-        summary, scored = posterior.summary_scores(tables)
+            encoding.observations(labelled)
+        with printing.warnings_as_notes():
+            summary, scored = posterior.summary_scores(tables)
     printing.notes([*table.notices, *about_missing_targets(rows, scored, table, encoding.outcome)])
     printing.doubts(posterior.checks)
     if json:

@@ -19,7 +19,7 @@ MethodName = Literal[
     "laplace", "swag", "swa", "dropout", "ensemble", "map", "linear", "logistic", "gp",
 ]  # fmt: skip
 Effort = Literal["quick", "normal", "thorough"]
-TaskName = Literal["regression", "classification"]
+TaskName = Literal["regression", "classification", "count", "ordinal"]
 #: "-" is standard input.
 DataPath = Annotated[Path, Parameter(allow_leading_hyphen=True)]
 Columns = Annotated[tuple[str, ...], Parameter(negative=(), show_default=False)]
@@ -54,6 +54,26 @@ class ReadingFlags:
         from dubito.tables.table import ReadOptions
 
         return ReadOptions(**asdict(self))
+
+
+@Parameter(name="*", group="What kind of number the target is; by default the fit finds out")
+@dataclass(frozen=True, kw_only=True)
+class TargetFlags:
+    """These flags say what values the target can take, and how each row counts.
+
+    Args:
+        min: The least possible value. Write --min=-inf for none.
+        max: The greatest possible value.
+        exposure: A column that multiplies a count's mean, such as the years at risk.
+        event: A column that is false where the target is only known to be larger.
+        weight: A column that multiplies each row's likelihood and score.
+    """
+
+    min: Annotated[float | None, Parameter(allow_leading_hyphen=True)] = None
+    max: Annotated[float | None, Parameter(allow_leading_hyphen=True)] = None
+    exposure: str | None = None
+    event: str | None = None
+    weight: str | None = None
 
 
 @Parameter(name="*", group="How the rows depend on each other; by default the fit finds out")
@@ -127,4 +147,4 @@ def _client(address: str) -> Any:
     return client
 
 
-NO_FLAGS, HERE, UNKNOWN = ReadingFlags(), Workers(), Dependence()
+NO_FLAGS, HERE, UNKNOWN, ANY_KIND = ReadingFlags(), Workers(), Dependence(), TargetFlags()

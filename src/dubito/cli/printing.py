@@ -1,26 +1,34 @@
 """This module prints results to standard output, and notes and warnings to standard error."""
 
+import contextlib
 import json
 import shutil
 import sys
 import textwrap
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 
 from dubito.checks import Check
+from dubito.errors import TrustWarning
 from dubito.network.kernel import library
 from dubito.tables.encoding import (
     CategoryFeature,
     ClassOutcome,
+    CountOutcome,
     DateFeature,
     Encoding,
+    GradeOutcome,
     NumberFeature,
+    NumberOutcome,
 )
+from dubito.tables.encoding.observations import censored
 from dubito.tables.fitting import TablePlan
 from dubito.tables.posterior import TablePosterior
 from dubito.tables.table import Table, listed, quoted
 
 _KINDS = {NumberFeature: "numeric", DateFeature: "dated", CategoryFeature: "categorical"}
+_QUANTITIES = {NumberOutcome: "a number", CountOutcome: "a count", GradeOutcome: "a grade"}
 _TITLES = {
     "shuffled": "Scores on {:,} rows, each predicted without having seen it",
     "later": "Scores on {:,} later rows, each predicted from earlier ones",
@@ -47,6 +55,16 @@ def notes(texts: Sequence[str]) -> None:
         note(text)
 
 
+@contextlib.contextmanager
+def warnings_as_notes() -> Iterator[None]:
+    """Print each different warning that is issued inside as a note, at the end."""
+    with warnings.catch_warnings(record=True, action="always", category=TrustWarning) as caught:
+        yield
+    notes(
+        list(dict.fromkeys(str(each.message) for each in caught if each.category is TrustWarning))
+    )
+
+
 def what_was_read(table: Table, encoding: Encoding, notices: Sequence[str]) -> None:
     """Print the size of the table, its target and the kinds of its inputs."""
     outcome = encoding.outcome
@@ -55,8 +73,13 @@ def what_was_read(table: Table, encoding: Encoding, notices: Sequence[str]) -> N
         kind = f"{outcome.width} classes ({listed(outcome.classes)})"
     else:
         values = outcome.targets(table).numpy()
-        kind = f"a number with mean {_number(values.mean())} and sd {_number(values.std())}"
-        kind += ", fitted on a log-like scale" * bool(outcome.transform)
+        kind = f"{_QUANTITIES[type(outcome)]} with mean {_number(values.mean())}"
+        kind += f" and sd {_number(values.std())}"
+        kind += ", fitted on a log-like scale" * bool(getattr(outcome, "transform", None))
+        if encoding.event is not None:
+            kind += (
+                f", censored in {censored(table, encoding.event).double().mean():.0%} of the rows"
+            )
     print(f"target: {quoted(outcome.name)}, {kind}")
     kinds = []
     for feature_type, word in _KINDS.items():

@@ -178,16 +178,24 @@ class Batch(NamedTuple):
     Attributes:
         labelled: It came as one mapping with "labels", so the model may compute a loss of its own.
         offsets: What is added to the model's outputs before the likelihood reads them.
+        weights: A factor on each row's log-likelihood.
+        bounds: `(rows, 2)`. Where these differ, the target is only known to lie between them.
     """
 
     inputs: Inputs
     targets: Tensor
     labelled: bool = False
     offsets: Tensor | None = None
+    weights: Tensor | None = None
+    bounds: Tensor | None = None
 
     @classmethod
     def of(cls, given: Any, placement: Placement) -> "Batch":
         """Read an `(inputs, targets)` pair, or a mapping with the key "labels"."""
+        if isinstance(given, Batch):
+            extras = (None if t is None else t.to(placement.device) for t in given.extras)
+            placed = given.inputs.map_tensors(placement.put)
+            return cls(placed, given.targets.to(placement.device), given.labelled, *extras)
         if isinstance(given, Mapping):
             if "labels" not in given:
                 raise InputError(
@@ -220,9 +228,17 @@ class Batch(NamedTuple):
         """Return whether the inputs can be cut into rows that match the targets."""
         return self.inputs.rows == self.rows
 
+    @property
+    def extras(self) -> tuple[Tensor | None, ...]:
+        """Return what it may carry for each row, beside the inputs and the targets."""
+        return self.offsets, self.weights, self.bounds
+
     def take(self, rows: slice | Tensor) -> "Batch":
-        offsets = None if self.offsets is None else self.offsets[rows]
-        return Batch(self.inputs.take(rows), self.targets[rows], self.labelled, offsets)
+        extras = (None if tensor is None else tensor[rows] for tensor in self.extras)
+        return Batch(self.inputs.take(rows), self.targets[rows], self.labelled, *extras)
+
+    def with_inputs(self, table: Tensor) -> "Batch":
+        return self._replace(inputs=Inputs((table,), {}))
 
     def split(self, rows: int) -> Iterator["Batch"]:
         """Cut it into batches of so many rows, but of at least one, where it can be cut."""
@@ -267,9 +283,10 @@ def concatenated(parts: Sequence[Inputs]) -> Inputs:
 
 def _concatenate(batches: Sequence[Batch]) -> Batch:
     inputs = concatenated([batch.inputs for batch in batches])
-    offsets = [batch.offsets for batch in batches if batch.offsets is not None]
     targets = torch.cat([batch.targets for batch in batches])
-    return Batch(inputs, targets, batches[0].labelled, torch.cat(offsets) if offsets else None)
+    columns: Any = zip(*(batch.extras for batch in batches), strict=True)
+    extras = (None if parts[0] is None else torch.cat(parts) for parts in columns)
+    return Batch(inputs, targets, batches[0].labelled, *extras)
 
 
 def is_array(value: Any) -> bool:

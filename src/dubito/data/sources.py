@@ -265,7 +265,7 @@ def _fingerprints(batch: Batch, *, floats_only: bool = False) -> torch.Tensor:
 
 
 def _is_one_batch(source: Any) -> bool:
-    if isinstance(source, Mapping):
+    if isinstance(source, Mapping | Batch):
         return True
     if not isinstance(source, tuple | list) or len(source) != 2:
         return False

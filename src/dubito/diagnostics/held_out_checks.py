@@ -21,6 +21,8 @@ _MIN_VALUES, _MIN_FOR_WIDTH, _MIN_ROWS = 8, 20, 30
 _MAX_WIDTH = 10
 #: One value then counts for at most so many nats.
 _MAX_ROW_GAIN = 1.0
+#: The concordance takes all pairs of at most so many rows.
+_MAX_PAIRED = 3000
 NAMES = ("skill", "coverage", "calibration", "width", "point_estimate", "linear_baseline")
 
 
@@ -34,8 +36,33 @@ class Baselines(NamedTuple):
 
 def of(values: Pointwise, baselines: Baselines | None, remedy: str) -> list[Check]:
     """Return all the held-out checks."""
+    values = resampled(values)
     checks = [*skill(values), calibration(values, remedy), *width(values)]
     return checks + (against_the_point(values, baselines) if baselines else [])
+
+
+def resampled(values: Pointwise) -> Pointwise:
+    """Return as many rows, in which each occurs in proportion to its weight, if it has one."""
+    if "weight" not in values:
+        return values
+    ends, count = values["weight"].cumsum(0), len(values["weight"])
+    places = torch.searchsorted(ends, (torch.arange(count).double() + 0.5) * ends[-1] / count)
+    return {name: column[places] for name, column in values.items() if name != "weight"}
+
+
+def concordance(values: Pointwise) -> list[Check]:
+    """Check that, of two rows whose order is known, the earlier is mostly predicted to be so."""
+    step = math.ceil(len(values["target"]) / _MAX_PAIRED)
+    times, medians, censored = (values[name][::step] for name in ("target", "median", "censored"))
+    is_known = (times[:, None] < times) & (censored == 0)[:, None]
+    if is_known.sum() < _MIN_VALUES:
+        return []
+    share = ((medians - medians[:, None]).sign()[is_known].mean().item() + 1) / 2
+    finding = (
+        f"Of two unseen rows, it says rightly which event comes first {share:.0%} of the time."
+    )
+    remedy = "The model found nothing in these inputs that carries over to new rows."
+    return [judge("skill", 2 * (1 - share), finding, remedy, warn=share <= 0.5)]
 
 
 def skill(values: Pointwise) -> list[Check]:
@@ -44,6 +71,8 @@ def skill(values: Pointwise) -> list[Check]:
     A few values can decide either score. So where it fails, a bounded score is asked too: the
     error in ranks for numbers, and the Brier score for classes.
     """
+    if "censored" in values:
+        return concordance(values)
     targets, columns = values["target"], values["column"].long()
     sizes = columns.bincount().clamp_min(1)
     if "squared_error" in values:
@@ -133,7 +162,7 @@ def calibration(values: Pointwise, remedy: str) -> Check:
 
 def width(values: Pointwise) -> list[Check]:
     """Warn of intervals so wide that they say nothing, or else return no check."""
-    if "variance" not in values or len(values["variance"]) < _MIN_FOR_WIDTH:
+    if "variance" not in values or "censored" in values or len(values["variance"]) < _MIN_FOR_WIDTH:
         return []
     ratio = (values["variance"].median() / values["squared_error"].mean()).sqrt().item()
     finding = f"The predicted sd is {roughly(ratio)} times the typical error on unseen rows."

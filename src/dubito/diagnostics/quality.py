@@ -170,6 +170,7 @@ def error_ratio(
     errors, seen = torch.zeros(2, dtype=torch.float64), []
     for batch in batches:
         outputs = problem.network.checked_outputs(draws.weights, draws.buffers, batch.inputs)
+        outputs = outputs if batch.offsets is None else outputs + batch.offsets
         predictive = Predictive(outputs, problem.likelihood, draws.log_noise)
         targets = predictive.align(batch.targets)
         if not predictive.is_classes:

@@ -1,5 +1,6 @@
 """Each family of distributions owns its moments, CDF, quantiles, CRPS and widening."""
 
+from dubito.distributions import counts, ranges
 from dubito.distributions.base import Marginal
 from dubito.distributions.classes import BernoulliMarginal, ClassMarginal
 from dubito.distributions.normal import LatentNormal

@@ -82,9 +82,20 @@ class NumericMarginal(Marginal):
 
     def covers(self, targets: Tensor, level: float) -> Tensor:
         """Return whether each target lies in the central interval."""
-        at_most = self.cdf(targets)
-        below = self.cdf(targets - 1) if self.is_counts else at_most
-        return (at_most >= (1 - level) / 2) & (below < (1 + level) / 2)
+        return (self.cdf(targets) >= (1 - level) / 2) & (self.below(targets) < (1 + level) / 2)
+
+    def below(self, values: Tensor) -> Tensor:
+        """Return P(y < value), which is less than the CDF where the value has a probability."""
+        return self.cdf(values)
+
+    def inward(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the ends of the possible values within an interval."""
+        return lower, upper
+
+    @property
+    def step(self) -> float:
+        """Return the least distance between two possible values."""
+        return 0.0
 
     def crps(self, targets: Tensor) -> Tensor:
         """Return the continuous ranked probability score, ∫(F(x) - [x ≥ y])² dx.
@@ -169,6 +180,16 @@ class CountMarginal(NumericMarginal):
     """This marginal mixes distributions of whole numbers over the draws."""
 
     is_counts = True
+
+    def below(self, values: Tensor) -> Tensor:
+        return self.cdf(values.ceil() - 1)
+
+    def inward(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
+        return lower.ceil().clamp_min(0), upper.floor()
+
+    @property
+    def step(self) -> float:
+        return 1.0
 
     def crps(self, targets: Tensor) -> Tensor:
         """Return Σ_k (F(k) - [k ≥ y])², in strides where the range holds too many counts."""

@@ -1,5 +1,6 @@
 """A mixture of Gaussians is seen here through a transform of the target's axis."""
 
+import copy
 import math
 from dataclasses import dataclass
 from functools import cached_property, reduce
@@ -169,13 +170,14 @@ class TransformedMarginal(ScaledMarginal):
         scores = torch.empty_like(flat)
         for start in range(0, len(flat), _CRPS_ELEMENTS):
             cut = slice(start, start + _CRPS_ELEMENTS)
-            piece = loc[:, cut], scale[:, cut], log_shares[:, cut]
-            points, shares = TransformedMixture(*piece, mixture.transform).points()
-            scores[cut] = _crps_of_points(points, shares, flat[cut])
+            piece = copy.copy(mixture)
+            piece.loc, piece.scale, piece.log_shares = (t[:, cut] for t in (loc, scale, log_shares))
+            points, shares = piece.points()
+            scores[cut] = crps_of_points(points, shares, flat[cut])
         return scores.view(targets.shape)
 
 
-def _crps_of_points(points: Tensor, shares: Tensor, targets: Tensor) -> Tensor:
+def crps_of_points(points: Tensor, shares: Tensor, targets: Tensor) -> Tensor:
     """Return the CRPS of the distributions that put these shares on the points of the last axis."""
     points, order = points.sort(-1)
     shares = shares.gather(-1, order)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dubito.checks import judge, warn_about
 from dubito.curvature.linearised import safe_sqrt
+from dubito.data import as_tensor
 from dubito.errors import InputError
 from dubito.exact.arrays import as_table, column_names, normal_noise, training_rows
 from dubito.exact.covariances import RBF, CovarianceFunction, RandomFeatures
@@ -54,6 +55,7 @@ class GaussianProcessPosterior(ExactPosterior):
     _scale: Tensor | None = None
     #: The prior mean of each column of the targets, if it is not 0.
     _offset: Tensor | None = None
+    _weights: Tensor | None = None
     _is_joint: bool = field(default=False, metadata=TRANSIENT)
 
     def functions(self, inputs: Any, count: int, *, seed: int = 0) -> Tensor:
@@ -110,7 +112,7 @@ class GaussianProcessPosterior(ExactPosterior):
         table = self._for_kernel(self._inputs)
         matrix = self.prior.between(self.prior.values(table), table, table)
         targets = self._targets if self._offset is None else self._targets - self._offset
-        return factored(matrix, matrix.new_tensor(self.likelihood.noise_sd), targets)
+        return factored(matrix, matrix.new_tensor(self.likelihood.noise_sd), targets, self._weights)
 
     def coherent(self) -> Self:
         joint = copy.copy(self)  # A copy keeps the Cholesky factor.
@@ -148,6 +150,7 @@ def gaussian_process(
     kernel: CovarianceFunction = _DEFAULT_KERNEL,
     noise_sd: float | None = None,
     min_noise_sd: float = 0.0,
+    weights: Any = None,
 ) -> GaussianProcessPosterior:
     """Fit y = f(x) + noise, with f ~ GP(0, kernel). Time grows with the cube of the rows.
 
@@ -165,6 +168,7 @@ def gaussian_process(
         targets: Shape (rows,) or (rows, outputs).
         kernel, noise_sd: Settings left at None maximise the evidence of up to 1,000 rows.
         min_noise_sd: A floor under a noise that is tuned.
+        weights: A positive factor on each row's log-likelihood, which divides its noise variance.
 
     >>> kernel = RBF(variance=2, length_scale=1.5)
     >>> gp = gaussian_process([-1, 0, 1, 2, 3], [-1, 0.5, 1, 2.5, 2], kernel=kernel, noise_sd=0.5)
@@ -175,6 +179,10 @@ def gaussian_process(
     if not isinstance(kernel, CovarianceFunction):
         raise InputError(f"kernel is {kernel!r}. Give one such as db.exact.RBF().")
     noise_sd = None if noise_sd is None else real_number("noise_sd", noise_sd, above=0)
+    if weights is not None:
+        weights = as_tensor(weights, "the weights").to(table)
+        if weights.shape != (len(table),) or not (weights.isfinite() & (weights > 0)).all():
+            raise InputError("weights must hold one positive number for each row.")
     what = f"the covariances of {len(table):,} rows"
     remedy = "Use a network, or linear_regression on RandomFeatures(...).features(inputs)."
     require_memory(48 * len(table) ** 2, table.device, what, remedy)
@@ -182,9 +190,13 @@ def gaussian_process(
     is_centred = kernel.settings["variance"] is None and is_off_centre(values)
     offset = values.reshape(len(values), -1).mean(0) if is_centred else None
     residuals = values if offset is None else values - offset
-    kernel, noise_sd, units = _tuned_in_best_units(kernel, noise_sd, min_noise_sd, table, residuals)
+    kernel, noise_sd, units = _tuned_in_best_units(
+        kernel, noise_sd, min_noise_sd, table, residuals, weights
+    )
     rows = units.standardise(table) if units else table
-    root, whitened, jitter = factored(kernel(rows, rows), table.new_tensor(noise_sd), residuals)
+    root, whitened, jitter = factored(
+        kernel(rows, rows), table.new_tensor(noise_sd), residuals, weights
+    )
     finding = f"A variance of {jitter:.2g} was added to the noise, to factor the covariance."
     checks = [judge("jitter", jitter, finding, "Raise noise_sd.", warn=jitter > noise_sd**2)]
     conversions = units_check(standardised=units is not None, centred=is_centred)
@@ -199,6 +211,7 @@ def gaussian_process(
         _centre=units.centre if units else None,
         _scale=units.scale if units else None,
         _offset=offset,
+        _weights=weights,
         _columns=table.shape[1],
         _names=column_names(inputs),
     )
@@ -208,7 +221,12 @@ def gaussian_process(
 
 
 def _tuned_in_best_units(
-    kernel: CovarianceFunction, noise_sd: float | None, floor: float, table: Tensor, targets: Tensor
+    kernel: CovarianceFunction,
+    noise_sd: float | None,
+    floor: float,
+    table: Tensor,
+    targets: Tensor,
+    weights: Tensor | None,
 ) -> tuple[CovarianceFunction, float, ColumnUnits | None]:
     """Return the tuned kernel and noise sd, and any units that standardise the kernel's inputs.
 
@@ -216,7 +234,8 @@ def _tuned_in_best_units(
     """
     subset = torch.randperm(len(table), generator=torch.Generator().manual_seed(0))[:_TUNING_ROWS]
     rows, targets = table[subset], targets[subset]
-    plain = tuned(kernel, noise_sd, floor, rows, targets)
+    weights = None if weights is None else weights[subset]
+    plain = tuned(kernel, noise_sd, floor, rows, targets, weights)
     inner = kernel.kernel if isinstance(kernel, RandomFeatures) else kernel
     if isinstance(inner, RBF):
         may_gain = inner.length_scale is None and not inner.per_column and spreads_differ(table)
@@ -230,7 +249,7 @@ def _tuned_in_best_units(
     units = ColumnUnits.of(table)
     # Random features depend on the origin, which length scales cannot move.
     converted = rows / units.scale if isinstance(inner, RBF) else units.standardise(rows)
-    standard = tuned(kernel, noise_sd, floor, converted, targets)
+    standard = tuned(kernel, noise_sd, floor, converted, targets, weights)
     if standard.log_evidence < plain.log_evidence + _MIN_EVIDENCE_GAIN:
         return plain.kernel, plain.noise_sd, None
     if not isinstance(inner, RBF):

@@ -23,10 +23,16 @@ class TunedKernel(NamedTuple):
     log_evidence: float
 
 
-def factored(matrix: Tensor, noise_sd: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, float]:
-    """Return the Cholesky factor L of the targets' covariance, L⁻¹y, and the jitter it took."""
+def factored(
+    matrix: Tensor, noise_sd: Tensor, targets: Tensor, weights: Tensor | None = None
+) -> tuple[Tensor, Tensor, float]:
+    """Return the Cholesky factor L of the targets' covariance, L⁻¹y, and the jitter it took.
+
+    A row's weight divides the variance of its noise.
+    """
+    variances = noise_sd**2 if weights is None else noise_sd**2 / weights
     for jitter in (0, *(matrix.diagonal().mean().item() * 10.0**power for power in range(-14, -3))):
-        diagonal = (noise_sd**2 + jitter).expand(len(matrix))
+        diagonal = (variances + jitter).expand(len(matrix))
         root, failed = torch.linalg.cholesky_ex(matrix + diagonal.diag())
         if not failed:
             columns = targets.reshape(len(targets), -1)
@@ -41,7 +47,12 @@ def log_evidence(root: Tensor, whitened: Tensor) -> Tensor:
 
 @torch.inference_mode(False)
 def tuned(
-    kernel: CovarianceFunction, noise_sd: float | None, floor: float, table: Tensor, targets: Tensor
+    kernel: CovarianceFunction,
+    noise_sd: float | None,
+    floor: float,
+    table: Tensor,
+    targets: Tensor,
+    weights: Tensor | None = None,
 ) -> TunedKernel:
     """Maximise the evidence over the settings left at None, by L-BFGS on their logarithms.
 
@@ -58,8 +69,9 @@ def tuned(
     free = {name: guess for name, guess in guesses.items() if kernel.settings[name] is None}
     free |= {} if noise_sd else {"noise": fixed["noise"].clamp_min(floor)}
     if not free:
-        root, whitened, _ = factored(kernel(table, table), fixed["noise"], targets)
+        root, whitened, _ = factored(kernel(table, table), fixed["noise"], targets, weights)
         return TunedKernel(kernel, fixed["noise"].item(), log_evidence(root, whitened).item())
+    powers = table.new_ones(len(table)) if weights is None else weights.clone()
     names = [name for name, guess in free.items() for _ in range(guess.numel())]
 
     def settings(logs: Tensor) -> dict[str, Tensor]:
@@ -71,12 +83,15 @@ def tuned(
         logs = table.new_tensor(point, requires_grad=True)
         values = settings(logs)
         matrix = kernel.between(values, table, table)
-        root, whitened, _ = factored(matrix.detach(), values["noise"].detach(), targets)
-        weights = torch.linalg.solve_triangular(root.T, whitened, upper=True)
-        adjoint = (whitened.shape[1] * root.cholesky_inverse() - weights @ weights.T) / 2
-        surrogate = (adjoint * matrix).sum() + adjoint.trace() * values["noise"] ** 2
-        gradient = torch.autograd.grad(surrogate, logs)[0] / len(table)
-        return -log_evidence(root, whitened).item() / len(table), gradient.cpu().numpy()
+        root, whitened, _ = factored(matrix.detach(), values["noise"].detach(), targets, weights)
+        solved = torch.linalg.solve_triangular(root.T, whitened, upper=True)
+        adjoint = (whitened.shape[1] * root.cholesky_inverse() - solved @ solved.T) / 2
+        # A likelihood to the power w is a narrower Gaussian, times the noise sd to the 1 - w.
+        surplus = (powers - 1).sum() * whitened.shape[1] * values["noise"].log()
+        on_noise = (adjoint.diagonal() / powers).sum() * values["noise"] ** 2
+        gradient = torch.autograd.grad((adjoint * matrix).sum() + on_noise + surplus, logs)[0]
+        value = surplus.item() - log_evidence(root, whitened).item()
+        return value / len(table), (gradient / len(table)).cpu().numpy()
 
     floor = max(floor, _MIN_NOISE_SHARE * spread)
     lowest = math.log(floor / free["noise"]) if "noise" in free else 0

@@ -21,7 +21,6 @@ from dubito.predictive.mixture import CLASS_SUMMARIES, NUMBER_SUMMARIES
 from dubito.runtime import seeded
 from dubito.settings import whole_number
 from dubito.storage.files import as_path, replacing, require_writable
-from dubito.tables.encoding import gaps
 from dubito.tables.posterior import TablePosterior
 
 if TYPE_CHECKING:
@@ -117,39 +116,39 @@ def _add_pipeline(
     """Trace the posterior's own stages, and return the names of their results in the graph."""
     inner, (inputs, extras) = _network_of(posterior), posterior.encode(arguments)
     values = dict(zip(names, arguments.tensors, strict=True))
-    is_table = isinstance(posterior, TablePosterior)
 
     def for_network(*tensors: Tensor) -> list[Tensor]:
-        """Return a table's encoded rows, the places of any filled copies, and its flags."""
+        """Return a table's encoded rows, what finishes their outputs, and its flags."""
         assert isinstance(posterior, TablePosterior)
         given, flags = posterior.encode(arguments.with_tensors(tensors))
-        _, encoded, places = posterior.network_inputs(given)
-        return [encoded, *([] if places is None else [places]), *flags.values()]
+        _, encoded, finishing = posterior.network_inputs(given)
+        return [encoded, *finishing.values(), *flags.values()]
 
     def pipeline(*tensors: Tensor) -> list[Tensor]:
         return list(_in_float64(posterior.answers(arguments.with_tensors(tensors))).values())
 
-    def summaries(draws: Tensor, other: Tensor | None = None) -> list[Tensor]:
-        """Summarise draws, given a table's places or else a network's novelty."""
-        outputs = Outputs(draws, log_noise=example.log_noise, novelty=None if is_table else other)
+    def summaries(draws: Tensor, *others: Tensor) -> list[Tensor]:
+        """Summarise draws, given what finishes a table's or else a network's novelty."""
+        outputs = Outputs(draws, log_noise=example.log_noise)
+        if isinstance(posterior, TablePosterior):
+            outputs = posterior.finished(outputs, **dict(zip(finishing, others, strict=True)))
+        elif others:
+            outputs = outputs._replace(novelty=others[0])
         flags = {} if outputs.novelty is None else posterior.flags(inputs, outputs)
-        outputs = gaps.gathered(outputs, other) if is_table else outputs
         return list(_in_float64(posterior.predictive(outputs).summaries() | flags).values())
 
-    places = None
+    finishing: dict[str, Tensor] = {}
     if isinstance(posterior, TablePosterior):
-        _, encoded, places = posterior.network_inputs(inputs)
-        inputs = Inputs((encoded,), {})
-        example = inner.outputs(inputs)
+        _, encoded, finishing = posterior.network_inputs(inputs)
+        example = inner.outputs(inputs := Inputs((encoded,), {}))
     if (loop := inner.representation.draw_loop(inner.network, inner.draws, inputs)) is None:
         return graph.call(pipeline, values)
     # A trace would repeat the network for each draw, so the stages go around a loop of ONNX's.
-    names = graph.call(for_network, values) if is_table else names
+    names = graph.call(for_network, values) if isinstance(posterior, TablePosterior) else names
     named = dict(zip(names, inputs.tensors, strict=False))
     results = {graph.scan(loop, inputs, list(named)): example.draws}
-    if places is not None:
-        results[names[1]] = places
-    elif inner.familiarity is not None:
+    results |= dict(zip(names[1:], finishing.values(), strict=False))
+    if inner.familiarity is not None:
         (name,) = graph.call(lambda *t: [inner.distances(inputs.with_tensors(t))], named)
         results[name] = inner.distances(inputs)
     return graph.call(summaries, results, row_axis=1) + names[len(names) - len(extras) :]

@@ -22,6 +22,7 @@ OPSET = 20
 ML_DOMAIN = "ai.onnx.ml"
 #: A trace that allows fewer rows than this has a real limit, which a batch could reach.
 _UNLIMITED_ROWS = 2**20
+_ERFC_DEGREE = 24
 op: Any = opset20
 _Arrays = Mapping[str, Any]
 
@@ -37,8 +38,34 @@ def _cos(x: Any) -> Any:
     return op.Sin(op.Add(x, op.CastLike(quarter_turn, x)))
 
 
-#: onnxruntime lacks these in float64, in which tables are encoded.
-_IN_FLOAT64: Any = {torch.ops.aten.asinh.default: _asinh, torch.ops.aten.cos.default: _cos}
+def _erfc(x: Any) -> Any:
+    """Return erfc(x) = t p(t) exp(-x²) with t = 1/(1 + |x|/2), to a relative error of 1e-13."""
+    from scipy.special import erfcx
+
+    def constant(value: float) -> Any:
+        return op.CastLike(op.Constant(value=numpy_helper.from_array(np.array(value))), x)
+
+    series = np.polynomial.chebyshev.chebinterpolate(
+        lambda u: erfcx(4 / (u + 1) - 2) * 2 / (u + 1), _ERFC_DEGREE
+    )
+    t = op.Div(constant(2.0), op.Add(constant(2.0), op.Abs(x)))
+    u, (*lower, highest) = (
+        op.Sub(op.Add(t, t), constant(1.0)),
+        np.polynomial.chebyshev.cheb2poly(series),
+    )
+    total = constant(highest)
+    for coefficient in reversed(lower):
+        total = op.Add(op.Mul(total, u), constant(coefficient))
+    tail = op.Mul(op.Mul(t, total), op.Exp(op.Neg(op.Mul(x, x))))
+    return op.Where(op.Less(x, constant(0.0)), op.Sub(constant(2.0), tail), tail)
+
+
+#: onnxruntime lacks these in float64, in which tables are encoded and summarised.
+_IN_FLOAT64: Any = {
+    torch.ops.aten.asinh.default: _asinh,
+    torch.ops.aten.cos.default: _cos,
+    torch.ops.aten.erfc.default: _erfc,
+}
 
 
 class _Function(nn.Module):

@@ -6,8 +6,8 @@ Everywhere here, outputs have the draws as their first axis: `(draws, rows, ...)
 from dubito.likelihoods.base import Likelihood, as_likelihood
 from dubito.likelihoods.classes import Bernoulli, Categorical
 from dubito.likelihoods.continuous import Gaussian, GaussianMixture, Heteroscedastic, StudentT
-from dubito.likelihoods.counts import Poisson
-from dubito.likelihoods.scoring import log_likelihood, observe
+from dubito.likelihoods.counts import NegativeBinomial, Poisson
+from dubito.likelihoods.scoring import log_likelihood, log_mean_likelihood, observe
 
 __all__ = [
     "Bernoulli",
@@ -16,6 +16,7 @@ __all__ = [
     "GaussianMixture",
     "Heteroscedastic",
     "Likelihood",
+    "NegativeBinomial",
     "Poisson",
     "StudentT",
 ]

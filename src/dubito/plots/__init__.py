@@ -13,9 +13,11 @@ from dubito.plots.predictions import (
     coverage,
     effect,
     forecast,
+    frequencies,
     predictions,
     reliability,
     spread,
+    survival,
     uncertainty,
 )
 
@@ -25,8 +27,10 @@ __all__ = [
     "coverage",
     "effect",
     "forecast",
+    "frequencies",
     "predictions",
     "reliability",
     "spread",
+    "survival",
     "uncertainty",
 ]

@@ -182,6 +182,42 @@ def spread(
     return style.legend(ax, ncols=2, loc="upper center")
 
 
+def survival(
+    times: Any, observed: Any, predicted: Any, *, name: str = "Time", ax: "style.Axes | None" = None
+) -> "style.Axes":
+    """Plot the shares beyond each time, `(groups, times)`, observed and predicted."""
+    ax, times = style.axis(ax, name, "Share with no event yet (%)"), _flat(times)[0]
+    pairs = zip(
+        *(100 * np.atleast_2d(np.asarray(t, float)) for t in (observed, predicted)), strict=True
+    )
+    for index, (steps, curve) in enumerate(pairs):
+        ax.step(
+            times, steps, where="mid", color=style.GREY, lw=1, label=None if index else "observed"
+        )
+        ax.plot(times, curve, label=f"model, group {index + 1}", **style.line(index))
+    ax.set_ylim(0, 102)
+    return style.legend(ax, loc="lower left")
+
+
+def frequencies(
+    values: Any,
+    observed: Any,
+    expected: Any,
+    *,
+    name: str = "Count",
+    ax: "style.Axes | None" = None,
+) -> "style.Axes":
+    """Plot how many rows have each of some named values, and how many were expected to."""
+    (observed, expected), ax = _flat(observed, expected), style.axis(ax, name, "Rows")
+    places = np.arange(len(values))
+    ax.bar(places, observed, color=style.GREY, alpha=0.5, label="observed")
+    ax.plot(places, expected, label="expected", **style.line(0, marked=True))
+    ax.set_xticks(
+        places, [style.short(str(value)) for value in values], rotation=45 * (len(values) > 7)
+    )
+    return style.legend(ax)
+
+
 def chains(
     values: Any, *, of: str = "Fit to the rows", ax: "style.Axes | None" = None
 ) -> "style.Axes":

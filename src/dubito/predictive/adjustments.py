@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from dubito.distributions import BernoulliMarginal, ClassMarginal, marginal
+from dubito.distributions import BernoulliMarginal, ClassMarginal, NumericMarginal, marginal
 from dubito.errors import TrustWarning
 from dubito.likelihoods import Categorical, Gaussian, Likelihood
 from dubito.predictive.mixture import Predictive
@@ -102,7 +102,7 @@ class Conformal(Registered):
         """Score every observed target of these (predictive, targets) pairs."""
         parts = []
         for p, targets in predictions:
-            aligned = p.align(targets.to(p.given.device))
+            aligned = p.completed(p.align(targets.to(p.given.device)))
             if p.is_classes:
                 scores = -p.log_prob(targets).reshape(aligned.shape)
             else:
@@ -149,8 +149,8 @@ class _ConformalPredictive(Predictive):
         # Rounding to the outputs' type must not move an end inward.
         rounding = 2 * torch.finfo(self.dtype).eps * centre.abs()
         lower, upper = centre - reach * below - rounding, centre + reach * above + rounding
-        if self.prototype.is_counts:
-            lower, upper = lower.ceil().clamp_min(0), upper.floor()
+        assert isinstance(self.prototype, NumericMarginal)
+        lower, upper = self.prototype.inward(lower, upper)
         return lower.to(self.dtype), upper.to(self.dtype)
 
     def prediction_set(self, level: float = 0.9) -> Tensor:
@@ -172,10 +172,10 @@ class _ConformalPredictive(Predictive):
 def _median_and_spreads(p: Predictive) -> tuple[Tensor, Tensor, Tensor]:
     """Return the median, and its distances to the ends of the model's own 95% interval.
 
-    Scores divide by the distances, so those stay above zero, and for counts at half a step.
+    Scores divide by the distances, so those stay above zero, and on a grid at half a step.
     """
     lower, centre, upper = p.quantile([0.025, 0.5, 0.975]).double()
-    least = 0.5 if p.prototype.is_counts else 1e-300
+    least = getattr(p.prototype, "step", 0) / 2 or 1e-300
     return centre, (centre - lower).clamp_min(least), (upper - centre).clamp_min(least)
 
 

@@ -24,6 +24,8 @@ _PIECE_ELEMENTS = 2**17
 _CACHE_ELEMENTS = 2**21
 #: For a row larger than this, such as a language model's, float64 would take gigabytes.
 _MAX_FLOAT64_ROW = 2**20
+#: A censored value that none of so many samples passes is far out as it is.
+_COMPLETING_SAMPLES = 200
 NUMBER_SUMMARIES = ("mean", "std", "aleatoric", "epistemic")
 CLASS_SUMMARIES = ("probs", "entropy", "aleatoric", "epistemic")
 
@@ -79,6 +81,9 @@ class Predictive:
         self.draw_jointly: Callable[[], Predictive] | None = None
         #: Where the draws do not show it, this gives the share of the entropy that is epistemic.
         self.epistemic_share: Callable[[], Tensor] | None = None
+        #: For scoring: each row's weight, and whether its true value is only known to be larger.
+        self.weights: Tensor | None = None
+        self.censored: Tensor | None = None
         self.likelihood = as_likelihood(likelihood)
         self.dtype = torch.promote_types(outputs.dtype, torch.float32)
         self._work_dtype = self.dtype if _row_size(outputs) > _MAX_FLOAT64_ROW else torch.float64
@@ -255,6 +260,22 @@ class Predictive:
     @cached_property
     def _joint(self) -> "Predictive":
         return self if self.draw_jointly is None else self.draw_jointly()
+
+    def losses(self, targets: Tensor, censored: Tensor | None) -> Tensor:
+        """Return each target's NLL, which for a censored one is that of all larger values."""
+        losses = -self.log_prob(targets)
+        if censored is None:
+            return losses
+        return torch.where(censored, -(1 - self.cdf(targets)).clamp_min(1e-15).log(), losses)
+
+    def completed(self, targets: Tensor) -> Tensor:
+        """Replace each censored target by a draw from the predicted values beyond it."""
+        if self.censored is None:
+            return targets
+        samples = self.sample(_COMPLETING_SAMPLES)
+        is_beyond = samples > targets
+        drawn = samples.gather(0, is_beyond.long().argmax(0, keepdim=True))[0]
+        return torch.where(self.censored & is_beyond.any(0), drawn, targets)
 
     def summaries(self) -> dict[str, Tensor]:
         """Return the outputs of `Posterior.as_module` and of an ONNX file."""

@@ -21,6 +21,8 @@ _MAX_LOG_PERPLEXITY = 700
 #: Sums are kept in this unit, so that billions of finite values have a finite sum. Dividing by a
 #: power of two loses no digits.
 _SUM_UNIT = 2.0**32
+#: A censored row's CRPS is taken from so many samples.
+_CRPS_SAMPLES = 400
 _NOTHING_TO_SCORE = "there is nothing to score: no rows, or every label is ignored."
 
 #: For each quantity, its value at every observed target element.
@@ -38,6 +40,7 @@ class Totals:
     """
 
     count: int = 0
+    weight: float = 0.0
     sums: dict[str, float] = field(default_factory=dict)
     gaps: Tensor = field(default_factory=lambda: torch.zeros(ECE_BINS, device="cpu").double())
 
@@ -53,27 +56,33 @@ class Totals:
 
     def add(self, values: Pointwise) -> None:
         """Count these elements in."""
-        sums = {name: (value / _SUM_UNIT).sum().item() for name, value in values.items()}
-        self.merge(Totals(len(values["nll"]), sums))
+        weights = values.get("weight", torch.ones_like(values["nll"]))
+        sums = {
+            name: (value / _SUM_UNIT * weights).where(weights > 0, 0).sum().item()
+            for name, value in values.items()
+        }
+        self.merge(Totals(len(weights), weights.sum().item(), sums))
         if "correct" in values:
-            self.gaps += _gaps_by_bin(values["confidence"], values["correct"])
+            self.gaps += _gaps_by_bin(values["confidence"], values["correct"], weights)
 
     def merge(self, other: "Totals") -> None:
         """Count in the elements of other totals."""
-        self.count += other.count
+        self.count, self.weight = self.count + other.count, self.weight + other.weight
         self.sums |= {name: self.sums.get(name, 0) + total for name, total in other.sums.items()}
         self.gaps += other.gaps
 
     def scores(self) -> dict[str, float]:
         """Return the scores that `evaluate` reports."""
-        means = {name: total / (self.count / _SUM_UNIT) for name, total in self.sums.items()}
+        if not self.weight:
+            raise InputError("there is nothing to score: every row has a weight of 0.")
+        means = {name: total / (self.weight / _SUM_UNIT) for name, total in self.sums.items()}
         if "correct" in means:
             return {
                 "nll": means["nll"],
                 "perplexity": math.exp(min(means["nll"], _MAX_LOG_PERPLEXITY)),
                 "accuracy": means["correct"],
                 "brier": means["brier"],
-                "ece": self.gaps.abs().sum().item() / self.count,
+                "ece": self.gaps.abs().sum().item() / self.weight,
             }
         return {
             "nll": means["nll"],
@@ -122,16 +131,16 @@ def calibration_error(confidence: Tensor, correct: Tensor) -> Tensor:
     return _gaps_by_bin(confidence, correct).abs().sum(-1) / len(confidence)
 
 
-def _gaps_by_bin(confidence: Tensor, correct: Tensor) -> Tensor:
+def _gaps_by_bin(confidence: Tensor, correct: Tensor, weights: Tensor | float = 1.0) -> Tensor:
     """Return the sum of `correct - confidence` in each bin of confidence, along the last axis."""
     bins = ((confidence * ECE_BINS).ceil().long() - 1).clamp(0, ECE_BINS - 1)
     zeros = correct.new_zeros(*correct.shape[:-1], ECE_BINS)
-    return zeros.index_add(-1, bins, correct - confidence)
+    return zeros.index_add(-1, bins, weights * (correct - confidence))
 
 
 def _score_batch(predictive: Predictive, targets: Tensor, extras: Pointwise) -> Pointwise:
     """Return a batch's scores and extras at its observed elements: flat, in float64, on the CPU."""
-    nll = -predictive.log_prob(targets)
+    nll = predictive.losses(targets, censored := predictive.censored)
     if not predictive.is_classes and predictive.prototype.components.support is constraints.real:
         # No target is impossible here, so an infinite loss has only overflowed.
         nll = nll.clamp_max(torch.finfo(nll.dtype).max)
@@ -144,11 +153,34 @@ def _score_batch(predictive: Predictive, targets: Tensor, extras: Pointwise) -> 
     else:
         columns = predictive.reduce(_number_scores, aligned.double())
         values |= dict(zip(("squared_error", "crps", "variance"), columns.unbind(-1), strict=True))
-        values["covered"] = predictive.covers(aligned.double(), COVERAGE_LEVEL)
+        values["covered"] = predictive.covers(
+            predictive.completed(aligned.double()), COVERAGE_LEVEL
+        )
+        if censored is not None:
+            values |= _least_errors(predictive, aligned.double(), censored, values["crps"])
+    if predictive.weights is not None:
+        values["weight"] = predictive.weights
     places = observed.nonzero().double().cpu()
     has_columns = aligned.ndim == 2 and not isinstance(predictive.prototype.components, Categorical)
     where = {"row": places[:, 0], "column": places[:, -1] * has_columns}
     return {name: value[observed].double().cpu() for name, value in values.items()} | where
+
+
+def _least_errors(p: Predictive, targets: Tensor, censored: Tensor, crps: Tensor) -> Pointwise:
+    """Return the errors that are certain, where some targets are only known to be larger.
+
+    The squared error is the median's, since the mean rests on values that no row has shown. A
+    censored row's CRPS is the integral of F² up to its target.
+    """
+    misses = targets - p.quantile(0.5)
+    samples = p.sample(_CRPS_SAMPLES).minimum(targets).sort(0).values
+    shares = torch.arange(1, len(samples) + 1).to(samples)[:, None] / len(samples)
+    partial = (samples.diff(dim=0, append=targets[None]) * shares.square()).sum(0)
+    return {
+        "squared_error": torch.where(censored, misses.clamp_min(0), misses).square(),
+        "crps": torch.where(censored, partial, crps),
+        "censored": censored,
+    }
 
 
 def _class_scores(part: ClassMarginal, labels: Tensor) -> Tensor:

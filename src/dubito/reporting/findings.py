@@ -54,8 +54,10 @@ class Findings:
 
     Attributes:
         columns: By name, with a value for each target element that is shown.
+        grid: The values at which each element's CDF is kept, as the column "cdfs".
     """
 
+    grid: Tensor | None = None
     columns: dict[str, Tensor] = field(default_factory=dict)
     _rows: int = 0
 
@@ -65,7 +67,7 @@ class Findings:
         """Pass the predictions on, and keep what the plots need of the first."""
         for p, targets in predictions:
             if len(self.columns.get("row", ())) < SHOWN:
-                for name, values in _columns(p, targets, self._rows).items():
+                for name, values in _columns(p, targets, self._rows, self.grid).items():
                     held = self.columns.get(name, values[:0])
                     self.columns[name] = torch.cat([held, values[:SHOWN]])
             self._rows += len(p)
@@ -80,7 +82,9 @@ class Findings:
         return list(first.values())[:count]
 
 
-def _columns(p: Predictive, targets: Tensor, rows_before: int) -> dict[str, Tensor]:
+def _columns(
+    p: Predictive, targets: Tensor, rows_before: int, grid: Tensor | None
+) -> dict[str, Tensor]:
     """Return the truth, the prediction and its uncertainty for each observed target element."""
     truth = p.align(targets.to(p.given.device))
     observed = p.likelihood.observed(truth)
@@ -88,10 +92,15 @@ def _columns(p: Predictive, targets: Tensor, rows_before: int) -> dict[str, Tens
     if p.is_classes:
         columns["probs"] = p.reduce(lambda part: part.probs())
     else:
-        level = p.cdf(truth)
-        if p.prototype.is_counts:  # A count has a stretch of levels, and gets one of them.
-            shares = torch.rand(level.shape, generator=torch.Generator().manual_seed(0)).to(level)
-            level = p.cdf(truth - 1).lerp(level, shares)
+        # A value with a probability, or a censored one, has a stretch of levels, and gets one.
+        below, level = p.reduce(lambda part, at: part.below(at), truth.double()), p.cdf(truth)
+        if p.censored is not None:
+            below, level = torch.where(p.censored, level, below), level.where(~p.censored, 1)
+            columns |= {"censored": p.censored, "median": p.quantile(0.5)}
+        shares = torch.rand(level.shape, generator=torch.Generator().manual_seed(0)).to(level)
+        level = below.lerp(level, shares)
+        if grid is not None:
+            columns["cdfs"] = torch.stack([p.cdf(value) for value in grid.tolist()], -1)
         columns |= dict(zip(("lower", "upper"), p.interval(), strict=True))
         columns |= {"mean": p.mean, "level": level}
     elements = {name: values[observed].cpu() for name, values in columns.items()}
@@ -173,7 +182,8 @@ def dials_of_a_table(encoding: Encoding, values: Tensor) -> list[Dial]:
         else:
             present = seen[~np.isnan(seen)]
             chosen = _spread(present if len(present) else np.array([feature.scale.median]))
-        if len(chosen) and not getattr(feature, "time_input", None):  # Time has its own picture.
+        # Time has its own picture, and an exposure's effect is known.
+        if len(chosen) and not getattr(feature, "time_input", None) and index != encoding.exposure:
             dials.append(
                 Dial(
                     feature.name,

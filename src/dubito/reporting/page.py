@@ -20,7 +20,7 @@ from dubito.data import Inputs
 from dubito.diagnostics import held_out_checks
 from dubito.posterior import Posterior, as_posterior
 from dubito.predictive import Predictive, scores
-from dubito.reporting import findings, structure
+from dubito.reporting import findings, structure, targets
 from dubito.reporting.findings import Findings
 from dubito.settings import brief
 from dubito.storage.files import as_path, replacing, require_writable
@@ -89,7 +89,7 @@ def report(posterior: Posterior, data: Any, path: str | os.PathLike[str]) -> Non
         sample = RowSample.of(table.rows(slice(2 * findings.SHOWN)), posterior.encoding)
         encoding = posterior.encoding
         history = History.of(encoding, encoding.values(table), encoding.outcome.targets(table))
-    gathered = Findings()
+    gathered = Findings(targets.grid_for(posterior))
     values = scores.pointwise(gathered.noting(posterior.predictions(data)))
     if table is None:
         inputs = _columns_of(posterior, data)
@@ -110,7 +110,10 @@ def report(posterior: Posterior, data: Any, path: str | os.PathLike[str]) -> Non
 def report_fit(model: TablePosterior, path: Path) -> None:
     """Write the page of a model that was just fitted, from its held-out predictions."""
     assert model.held_out is not None
-    (scored, sample, predictions, history), gathered = model.held_out, Findings()
+    (scored, sample, predictions, history), gathered = (
+        model.held_out,
+        Findings(targets.grid_for(model)),
+    )
     for _ in gathered.noting(predictions()):
         pass
     rows = len(scored[model.scored_on].lines)
@@ -155,7 +158,7 @@ def _content(subject: Subject) -> dict[str, Any]:
             return coherent.predictive(coherent.outputs(coherent.as_inputs(inputs)))
         return coherent.predictive(coherent.outputs(Inputs.of(inputs, posterior.placement)))
 
-    effects, trace = [], None
+    effects, trace, frequencies = [], None, None
     if subject.inputs is not None:
         effects = findings.effects(predict, subject.inputs, dials, target, names)
     if "probs" in columns:
@@ -166,6 +169,14 @@ def _content(subject: Subject) -> dict[str, Any]:
     else:
         values = [columns[name] for name in ("truth", "mean", "lower", "upper")]
         truth = _figure(lambda ax: plots.predictions(*values, name=_short(target), ax=ax))
+        if (grid := subject.findings.grid) is not None and "censored" in columns:
+            curves = targets.survival(columns, grid)
+            truth = _figure(lambda ax: plots.survival(grid, *curves, name=_short(target), ax=ax))
+        elif grid is not None:
+            counted = targets.frequencies(columns, grid)
+            frequencies = _figure(
+                lambda ax: plots.frequencies(*counted, name=_short(target), ax=ax)
+            )
         honesty = _figure(lambda ax: plots.coverage(columns["level"], ax=ax))
         parts, unit = (columns["aleatoric"].sqrt(), columns["epistemic"].sqrt()), "sd"
     if (series := _trace(subject, predict)) is not None:
@@ -186,6 +197,9 @@ def _content(subject: Subject) -> dict[str, Any]:
         "of_predictions": [check for check in checks if check.name in _OF_PREDICTIONS],
         "of_the_run": [check for check in checks if check.name not in _OF_PREDICTIONS],
         "truth": truth,
+        "is_censored": "censored" in columns,
+        "frequencies": frequencies,
+        "totals": frequencies and [columns[name].sum().item() for name in ("truth", "mean")],
         "honesty": honesty,
         "parts": _figure(lambda ax: plots.uncertainty(*parts, unit=unit, ax=ax)),
         "epistemic_share": columns["epistemic"].sum().item() / total if total else 0,

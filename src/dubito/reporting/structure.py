@@ -8,7 +8,13 @@ from torch import Tensor
 from dubito.network.additive import AdditiveNetwork
 from dubito.posterior import NetworkPosterior
 from dubito.predictive import Predictive
-from dubito.tables.encoding import CategoryFeature, DateFeature, NumberOutcome
+from dubito.tables.encoding import (
+    CategoryFeature,
+    CountOutcome,
+    DateFeature,
+    GradeOutcome,
+    NumberOutcome,
+)
 from dubito.tables.encoding.columns import ANONYMOUS_ROWS
 from dubito.tables.posterior import History, TablePosterior
 
@@ -111,6 +117,10 @@ def spreads(model: TablePosterior) -> list[Spread]:
     module, outcome, layout = inner.network.module, encoding.outcome, encoding.layout
     assert isinstance(module, AdditiveNetwork)
     unit, scale = f"Effect on the log odds of {(model.classes or [''])[-1]}", 1.0
+    if isinstance(outcome, CountOutcome | GradeOutcome):
+        unit = (
+            f"Effect on the {'log mean' if isinstance(outcome, CountOutcome) else 'latent scale'}"
+        )
     if isinstance(outcome, NumberOutcome):
         unit = f"Effect on {'the log of ' * bool(outcome.transform)}{outcome.name}"
         scale = outcome.sd

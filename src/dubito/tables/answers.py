@@ -4,9 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 import polars as pl
+import torch
 from torch import Tensor
 
 from dubito.predictive import Predictive
+from dubito.tables.encoding import ClassOutcome, GradeOutcome, Outcome
 from dubito.tables.posterior import TablePosterior
 from dubito.tables.table import Table
 
@@ -16,7 +18,9 @@ def with_predictions(posterior: TablePosterior, table: Table, level: float) -> T
     values = posterior.encoding.values(table)
     unfamiliar = posterior.encoding.unfamiliar(values, posterior.placement.dtype)
     parts = [
-        pl.DataFrame(added_columns(p, posterior.classes, level) | {"unfamiliar": _series(mask)})
+        pl.DataFrame(
+            added_columns(p, posterior.encoding.outcome, level) | {"unfamiliar": _series(mask)}
+        )
         for p, mask in posterior.predict_pieces(values, unfamiliar)
     ]
     return beside(table, pl.concat(parts))
@@ -29,9 +33,10 @@ def beside(table: Table, added: pl.DataFrame) -> Table:
     return replace(table, headings=headings, cells=table.cells.hstack(columns))
 
 
-def added_columns(p: Predictive, classes: list[str] | None, level: float) -> dict[str, pl.Series]:
+def added_columns(p: Predictive, outcome: Outcome, level: float) -> dict[str, pl.Series]:
     """Return a prediction's columns by name. `level` is the coverage of a number's interval."""
-    if classes is not None:
+    if isinstance(outcome, ClassOutcome):
+        classes = outcome.classes
         return {
             "prediction": pl.Series(classes).gather(_series(p.probs.argmax(-1))),
             **{f"p_{label}": rounded(p.probs[:, i]) for i, label in enumerate(classes)},
@@ -39,10 +44,12 @@ def added_columns(p: Predictive, classes: list[str] | None, level: float) -> dic
             "epistemic": rounded(p.epistemic),
         }
     lower, upper = p.interval(level)
+    grades = outcome.grades if isinstance(outcome, GradeOutcome) else ()
+    chances = {f"p_{g:g}": rounded(p.log_prob(torch.full_like(lower, g)).exp()) for g in grades}
+    ends = {"prediction": p.mean, "lower": lower, "upper": upper}
     return {
-        "prediction": rounded(p.mean, p.std),
-        "lower": rounded(lower, p.std),
-        "upper": rounded(upper, p.std),
+        **{name: rounded(values, p.std).clip(*outcome.bounds) for name, values in ends.items()},
+        **chances,
         "sd": rounded(p.std),
         "sd_aleatoric": rounded(p.aleatoric.sqrt()),
         "sd_epistemic": rounded(p.epistemic.sqrt()),

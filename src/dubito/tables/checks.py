@@ -19,7 +19,8 @@ _LEAK_OF_NUMBERS, _LEAK_OF_CLASSES = 0.001, 0.02
 
 def against_a_line(unseen: Pointwise, losses: Tensor) -> list[Check]:
     """Check that the NLL is not clearly worse than a linear model's on the same rows."""
-    rival = held_out_checks.Baselines({"nll": losses}, name="a linear model")
+    unseen = held_out_checks.resampled(unseen | {"line": losses})
+    rival = held_out_checks.Baselines({"nll": unseen["line"]}, name="a linear model")
     remedy = "Leave --method out, or use --method linear or logistic."
     return held_out_checks.against(unseen, rival, "linear_baseline", remedy)
 

@@ -12,7 +12,7 @@ import torch
 from dubito.comparison.ranking import Comparison, MethodResult, attempt, ranked
 from dubito.posterior.stacked import StackedPosterior
 from dubito.runtime import Run
-from dubito.tables.encoding import Encoding, NumberOutcome
+from dubito.tables.encoding import ClassOutcome, Encoding
 from dubito.tables.fitting import TablePlan
 from dubito.tables.models.recipe import EXACT, Recipe
 from dubito.tables.posterior import TablePosterior
@@ -24,7 +24,7 @@ _CPU = torch.device("cpu")
 
 def default_methods(encoding: Encoding) -> list[str]:
     """Return the default, a linear model, and two other networks if the rows are independent."""
-    line = "linear" if isinstance(encoding.outcome, NumberOutcome) else "logistic"
+    line = "logistic" if isinstance(encoding.outcome, ClassOutcome) else "linear"
     design = encoding.design
     is_independent = design is None or (design.time is None and design.group is None)
     return ["auto", *["ensemble", "laplace"] * is_independent, line]
@@ -34,7 +34,7 @@ def compare_table(prepared: Prepared, methods: Sequence[str], effort: str, run: 
     """Fit each method, and rank them on the rows that all of them held out."""
     tasks = {}
     for method in methods:
-        name = Recipe.resolved(method, len(prepared.targets))
+        name = Recipe.resolved(method, len(prepared.observed))
         work = functools.partial(_fit, prepared, name, effort)
         tasks[name] = functools.partial(attempt, work), replace(run, label=f"{name}: ")
     outcomes = dict(zip(tasks, run.map(list(tasks.values()), _CPU), strict=True))

@@ -16,7 +16,8 @@ from dubito.tables.encoding import Encoding, Task
 from dubito.tables.io.reading import read_table
 from dubito.tables.models.recipe import Recipe
 from dubito.tables.posterior import TablePosterior
-from dubito.tables.preparation import Prepared, Roles, prepare
+from dubito.tables.preparation import Prepared, prepare
+from dubito.tables.roles import Roles
 from dubito.tables.table import ReadOptions, Table
 from dubito.tables.validation import Rows, fit_rows
 
@@ -31,7 +32,7 @@ class TablePlan(NamedTuple):
 
     @classmethod
     def of(cls, prepared: Prepared, method: str, effort: str) -> "TablePlan":
-        rows = len(prepared.targets)
+        rows = len(prepared.observed)
         has_terms = Recipe.has_terms(method, rows)
         encoding = prepared.encoding_for(method, has_terms=has_terms)
         recipe = Recipe.choose(rows, encoding, method, effort)
@@ -48,6 +49,11 @@ def fit_table(
     task: Task | None = None,
     drop: str | Sequence[str] = (),
     keep: str | Sequence[str] = (),
+    min: float | None = None,
+    max: float | None = None,
+    exposure: str | None = None,
+    event: str | None = None,
+    weight: str | None = None,
     time: str | None = None,
     group: str | None = None,
     independent: bool = False,
@@ -72,9 +78,15 @@ def fit_table(
         data: A file's path, a pandas or polars frame, or a mapping from names to columns.
         target: The name of the column to predict.
         method: One of the names that `dubito fit --method` takes.
-        task: "regression" or "classification". None takes text and two-valued targets as classes.
+        task: "regression", "classification", "count" or "ordinal". None takes text and two-valued
+            targets as classes, and finds out what kind any other number is. So does "number", for
+            all targets.
         drop: Columns to leave out.
         keep: Columns to use although they look like identifiers.
+        min, max: The ends of the target's range. None guesses, and infinity means no end.
+        exposure: A column that multiplies a count's mean, such as the years at risk.
+        event: A column that is false where the target is only known to be larger.
+        weight: A column that multiplies each row's log-likelihood and scores.
         time: A column of dates or numbers, if the rows to predict lie in the future.
         group: A column of labels, if the rows to predict may belong to new groups.
         independent: The rows have neither. Otherwise the fit finds out what is not given.
@@ -99,7 +111,19 @@ def fit_table(
         raise InputError(f"target is of type {type(target).__name__}. Give the name of a column.")
     if unknown := sorted(reading.keys() - vars(ReadOptions())):
         raise InputError(f"fit_table has no option {unknown[0]!r}.")
-    roles = Roles(task=task, drop=drop, keep=keep, time=time, group=group, independent=independent)
+    roles = Roles(
+        task=task,
+        drop=drop,
+        keep=keep,
+        time=time,
+        group=group,
+        independent=independent,
+        min=min,
+        max=max,
+        exposure=exposure,
+        event=event,
+        weight=weight,
+    )
     Recipe.resolved(method, 0)
     prepared = prepare(read_table(data, [target], ReadOptions(**reading)), target, roles)
     plan = TablePlan.of(prepared, method, effort)
@@ -110,8 +134,15 @@ def fit_table(
     del prepared, plan, _  # The table's text takes far more room than its numbers.
     with exclusive(checkpoint):
         if checkpoint is not None:
-            data = digest([rows.values.nan_to_num(1e300), rows.targets, rows.repeats])
-            parts = {"data": data, "settings": repr((recipe, time, group, independent))}
+            data = digest(
+                [
+                    rows.values.nan_to_num(1e300),
+                    rows.observed.targets,
+                    *rows.observed.beside,
+                    rows.repeats,
+                ]
+            )
+            parts = {"data": data, "settings": repr((recipe, roles))}
             run = identity.checkpointed(run, checkpoint, parts, place)
         model = replace(fit_rows(rows, recipe, run, place), notices=notices)
     warn_about(model.checks)

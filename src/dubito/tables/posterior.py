@@ -1,5 +1,6 @@
 """A table's posterior reads named columns, and answers in the target's own units."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
@@ -10,13 +11,21 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dubito.data import Inputs, Placement
-from dubito.errors import InputError
+from dubito.distributions.transformed import exact_constant
+from dubito.errors import InputError, TrustWarning
 from dubito.posterior import Outputs, Posterior
 from dubito.posterior.base import NO_NOVELTY, DerivedPosterior
 from dubito.posterior.familiarity import Familiarity
 from dubito.predictive import Pointwise, Predictive
 from dubito.storage.codec import TRANSIENT
-from dubito.tables.encoding import CategoryFeature, ClassOutcome, Encoding, gaps, new_labels
+from dubito.tables.encoding import (
+    CategoryFeature,
+    ClassOutcome,
+    Encoding,
+    Observations,
+    gaps,
+    new_labels,
+)
 from dubito.tables.encoding.terms import is_missing
 from dubito.tables.io.reading import DEFAULT_OPTIONS, opened, read_table
 from dubito.tables.recognition import RowFilter, is_training_table
@@ -203,18 +212,33 @@ class TablePosterior(DerivedPosterior):
         return Inputs((torch.where(is_gap, 0, values), is_gap), {})
 
     def outputs(self, inputs: Inputs) -> Outputs:
-        values, encoded, places = self.network_inputs(inputs)
+        values, encoded, finishing = self.network_inputs(inputs)
         outputs = self.inner.outputs(Inputs((encoded,), {}))
         if not inputs.is_traced:
             outputs = new_labels.apart(outputs, self.inner, self.encoding, values, encoded)
-        return gaps.gathered(outputs, places)
+        return self.finished(outputs, **finishing)
 
-    def network_inputs(self, inputs: Inputs) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Return the values with filled copies of rows, their encoding, and the copies' places."""
+    def network_inputs(self, inputs: Inputs) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        """Return the values with filled copies, their encoding, and what `finished` takes."""
         (values, is_gap), encoding = inputs.args, self.encoding
         values, places = encoding.gap_filler(torch.where(is_gap, torch.nan, values))
         encode = encoding.encode if inputs.is_traced or inputs.requires_grad else encoding.inputs
-        return values, encode(values, self.placement.dtype), places
+        finishing = {} if places is None else {"places": places}
+        if encoding.exposure is not None:
+            exposures = values[None, :, encoding.exposure]
+            finishing["offsets"] = exposures.maximum(exact_constant(1e-300, values)).log()
+        return values, encode(values, self.placement.dtype), finishing
+
+    def finished(
+        self, outputs: Outputs, places: Tensor | None = None, offsets: Tensor | None = None
+    ) -> Outputs:
+        """Add the log exposures to the log means, and give each draw one copy of each row."""
+        if offsets is not None:
+            draws, joint = outputs.draws, outputs.joint
+            draws = torch.stack([draws[..., 0] + offsets, draws[..., 1].to(offsets)], -1)
+            later = joint and (lambda: self.finished(joint(), offsets=offsets))
+            outputs = outputs._replace(draws=draws, joint=later)
+        return gaps.gathered(outputs, places)
 
     def distribution(self, outputs: Outputs) -> Predictive:
         return self.encoding.outcome.predictive(outputs, self.likelihood)
@@ -231,7 +255,7 @@ class TablePosterior(DerivedPosterior):
     def input_batches(self, source: Any) -> Iterable[Inputs]:
         return [self.as_inputs(self.arguments(source).args[0].detach())]
 
-    def predict_pieces(self, values: Tensor, beside: Tensor) -> Iterator[tuple[Predictive, Tensor]]:
+    def predict_pieces(self, values: Tensor, beside: Any) -> Iterator[tuple[Predictive, Any]]:
         """Predict a few rows' values at a time, and yield each piece with its rows of `beside`."""
         most = min(
             self.rows_per_piece(self.as_inputs(values[:1])), 16 * self.encoding.rows_per_piece
@@ -243,17 +267,36 @@ class TablePosterior(DerivedPosterior):
         ):
             yield self.predictive(self.outputs(self.as_inputs(piece))), other
 
+    def predict_observed(
+        self, values: Tensor, observed: Observations
+    ) -> Iterator[tuple[Predictive, Tensor]]:
+        """Yield pieces with their targets, and note in each how its rows are to be scored."""
+        for p, piece in self.predict_pieces(values, observed):
+            marks = (
+                t if t is None else t.to(p.given.device) for t in (piece.weights, piece.censored)
+            )
+            p.weights, p.censored = marks
+            yield p, piece.targets
+
     def predictions(self, data: Any) -> Iterator[tuple[Predictive, Tensor]]:
-        encoding, rows = self.encoding, 0
+        encoding, outcome, rows, moved = self.encoding, self.encoding.outcome, 0, 0
         with self.opened(data) as tables:
             for table in tables:
                 table = encoding.labelled(encoding.matched(table))
                 if len(table):
-                    rows += len(table)
-                    values, targets = encoding.values(table), encoding.outcome.targets(table)
-                    yield from self.predict_pieces(values, targets)
+                    rows, observed = rows + len(table), encoding.observations(table)
+                    if not isinstance(outcome, ClassOutcome):
+                        moved += (observed.targets.numpy() != outcome.written(table)).sum()
+                    yield from self.predict_observed(encoding.values(table), observed)
         if not rows:
-            raise InputError(f"{table.name}: {quoted(encoding.outcome.name)} is empty.")
+            raise InputError(f"{table.name}: {quoted(outcome.name)} is empty.")
+        if moved:
+            warnings.warn(
+                f"{moved:,} of {rows:,} values of {quoted(outcome.name)} lie outside the range "
+                "that the fit guessed, and are scored as the nearest value within it.",
+                TrustWarning,
+                stacklevel=2,
+            )
 
     def has_seen(self, data: Any) -> bool:
         table = self.encoding.labelled(self.read(data))

@@ -1,8 +1,7 @@
 """This module turns a table that has been read into rows to fit, and says what it assumed."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, get_args
 
 import numpy as np
 import torch
@@ -10,47 +9,32 @@ from torch import Tensor
 
 from dubito.errors import InputError
 from dubito.runtime import require_memory
-from dubito.tables.encoding import CategoryFeature, ClassOutcome, Encoding, NumberOutcome, Task
+from dubito.tables import kinds
+from dubito.tables.encoding import (
+    CategoryFeature,
+    ClassOutcome,
+    Encoding,
+    NumberFeature,
+    NumberOutcome,
+    Observations,
+)
 from dubito.tables.encoding.columns import learn_labels
+from dubito.tables.encoding.features import Standardiser
 from dubito.tables.encoding.notices import about_missing_targets
-from dubito.tables.encoding.outcomes import number_outcome
 from dubito.tables.encoding.schema import standardised_targets
+from dubito.tables.encoding.targets import FEW_VALUES, learn_outcome, transformed
 from dubito.tables.limits import MIN_ROWS
 from dubito.tables.models.splits import FOLDS
+from dubito.tables.parsing import numbers
+from dubito.tables.roles import Roles
 from dubito.tables.structure import copies, terms, timing
 from dubito.tables.structure.copies import Codes
 from dubito.tables.structure.discovery import Findings, Search
 from dubito.tables.table import Table, listed, quoted
 
+#: A mean weight that is off by more than this factor draws a notice.
+_USUAL_WEIGHT = 1.5
 _WAY_OUT = "--independent turns this off."
-
-
-@dataclass(frozen=True, kw_only=True)
-class Roles:
-    """Roles are what the user has said of the columns. `fit_table` explains each."""
-
-    task: Task | None = None
-    drop: Any = ()
-    keep: Any = ()
-    time: str | None = None
-    group: str | None = None
-    independent: bool = False
-
-    def __post_init__(self) -> None:
-        if self.task not in (None, *get_args(Task)):
-            raise InputError(f"task is {self.task!r}. Choose from {get_args(Task)}.")
-        for name in ("time", "group"):
-            if not isinstance(given := getattr(self, name), str | None):
-                raise InputError(f"{name} is {given!r}. Give the name of one column.")
-            if given is not None and self.independent:
-                raise InputError(f"--independent and --{name} contradict each other. Give one.")
-        if not isinstance(self.independent, bool | np.bool_):
-            raise InputError(f"independent is {self.independent!r}. Give True or False.")
-        for name in ("drop", "keep"):
-            given = getattr(self, name)
-            is_many = isinstance(given, Iterable) and not isinstance(given, str)
-            names = given if is_many else [] if given is None else [given]
-            object.__setattr__(self, name, list(map(str, names)))
 
 
 @dataclass(frozen=True)
@@ -64,14 +48,14 @@ class Prepared:
         rows, repeats: The distinct rows' places in the table, and how many rows each stands for.
         clusters: A code for each row, shared by those that must stay in one fold.
         are_groups: The clusters are groups or near copies, and new rows may be of new ones.
-        named: The columns that the user has named as the "time" and the "group".
+        named: The column that the user has named for each role.
     """
 
     table: Table
     encoding: Encoding
     plain: Encoding
     values: Tensor
-    targets: Tensor
+    observed: Observations
     rows: Codes
     repeats: Codes
     clusters: Codes | None
@@ -81,18 +65,29 @@ class Prepared:
 
     def encoding_for(self, method: str, *, has_terms: bool) -> Encoding:
         """Return a method's encoding, or refuse a method that cannot model what was asked for."""
-        outcome = self.encoding.outcome
-        if self.named and not has_terms:
+        outcome, encoding = self.encoding.outcome, self.encoding if has_terms else self.plain
+        lacking = [] if has_terms else ["time", "group", *["event", "exposure"] * (method == "gp")]
+        if asked := [f"--{role}" for role in lacking if role in self.named]:
             raise InputError(
-                f"--method {method} cannot model --{next(iter(self.named))}. Leave --method out, "
-                "or use linear or logistic."
+                f"--method {method} cannot model {asked[0]}. Leave --method out, or use linear or "
+                "logistic."
             )
-        encoding = self.encoding if has_terms else self.plain
-        if method not in ("linear", "gp") or not isinstance(outcome, NumberOutcome):
+        if method not in ("linear", "gp") or isinstance(outcome, ClassOutcome):
             return encoding
-        transform, written = outcome.transform if has_terms else None, outcome.number_format
-        outcome = number_outcome(outcome.name, self.targets.numpy(), written, transform, plain=True)
-        return replace(encoding, outcome=replace(outcome, extrapolates=True))
+        if isinstance(outcome, NumberOutcome):
+            transform = outcome.transform if has_terms else None
+            return replace(
+                encoding, outcome=transformed(outcome, self.observed, transform, is_plain=True)
+            )
+        if has_terms:
+            return encoding
+        if outcome.is_declared:
+            raise InputError("--method gp cannot model counts or grades. Leave --method out.")
+        # A process has Gaussian noise, and keeps only the range of what was guessed.
+        number = learn_outcome(self.table, outcome.name, "regression")
+        assert isinstance(number, NumberOutcome)
+        number = replace(number, bounds=outcome.bounds)
+        return replace(encoding, outcome=transformed(number, self.observed, None, is_plain=True))
 
     def notices_for(self, method: str, *, has_terms: bool) -> list[str]:
         design = self.encoding.design
@@ -104,45 +99,50 @@ class Prepared:
 
 def prepare(table: Table, target: str, roles: Roles) -> Prepared:
     """Learn the encoding, leave out copies, find the time and the groups, and choose the terms."""
-    named = _named(table, target, roles)
-    keep, group_name = [*roles.keep, *named.values()], named.get("group")
+    named = roles.named(table, target)
+    keep = [*roles.keep, *(named[role] for role in ("time", "group") if role in named)]
 
     def learn(rows: Table) -> tuple[Encoding, list[str]]:
-        return Encoding.learn(rows, target, roles.task, roles.drop, keep, group=group_name)
+        return Encoding.learn(rows, target, roles.task, roles.drop, keep, roles=named)
 
     encoding, notices = learn(table)
-    labelled = encoding.labelled(table)
+    distinct = labelled = encoding.labelled(table)
     notices[:0] = about_missing_targets(len(table), len(labelled), table, encoding.outcome)
     what = f"{len(labelled):,} rows of {encoding.width:,} inputs"
     remedy = "Drop columns, or take a part of the rows."
     require_memory(10 * 4 * len(labelled) * encoding.width, torch.device("cpu"), what, remedy)
-    values, targets = encoding.values(labelled), encoding.outcome.targets(labelled)
-    repeats = copies.repeats(values.numpy(), targets.numpy(), _numbers(encoding))
-    if not MIN_ROWS <= len(rows := np.flatnonzero(repeats)) < len(repeats):
-        rows, repeats, distinct = np.arange(len(repeats)), np.ones_like(repeats), labelled
-    else:
+    kinds.require_possible(encoding.outcome, labelled, roles)
+    values, observed = (
+        encoding.values(labelled),
+        encoding.observations(labelled, named.get("exposure")),
+    )
+    repeats, said = _repeats(encoding, values, observed)
+    if len(rows := np.flatnonzero(repeats)) < len(repeats):
         distinct, repeats = labelled.rows(rows), repeats[rows]
-        encoding, said = learn(distinct)
-        notices += [notice for notice in said if notice not in notices]
-        notices.append(
-            f"{len(labelled) - len(rows):,} rows are exact copies of others, and no new evidence. "
-            "Each row is fitted once, and scored as often as it occurs."
+        encoding, again = learn(distinct)
+        notices += [notice for notice in again if notice not in notices]
+        values, observed = (
+            encoding.values(distinct),
+            encoding.observations(distinct, named.get("exposure")),
         )
-        values, targets = encoding.values(distinct), encoding.outcome.targets(distinct)
-        encoding = _keeping_class_shares(encoding, targets, repeats)
+        encoding = _keeping_class_shares(encoding, observed, repeats)
+    encoding = replace(encoding, outcome=kinds.settled(encoding, values, observed, roles))
     time, group = (_index(encoding, values, role, named.get(role)) for role in ("time", "group"))
-    found = Search(encoding, values, targets).run(time, group, is_independent=roles.independent)
-    notices += _about(found, encoding, named)
+    found = Search(encoding, values, observed).run(time, group, is_independent=roles.independent)
+    if found.time is not None:
+        encoding = replace(encoding, outcome=kinds.for_a_series(encoding.outcome, observed))
+    notices += [*said, *_about_target(encoding, observed, roles), *_about(found, encoding, named)]
     if found.names:
         encoding = _with_labels(encoding, distinct, found.names)
         values = encoding.values(distinct)
-    clusters = found.clusters
-    if found.group is not None:
-        codes = values[:, found.group].numpy()  # A label that was not kept has one row.
-        clusters = copies.codes_of([np.where(codes < 0, -1 - np.arange(len(codes)), codes)])
-    if not (are_groups := clusters is not None):
-        clusters = copies.same_inputs(values.numpy(), _numbers(encoding))
-    additive = terms.chosen(encoding, values, targets, found).familiar_with(values)
+    clusters, are_groups = _clusters(encoding, values, found)
+    additive = terms.chosen(encoding, values, observed, found)
+    if observed.exposures is not None:
+        additive, encoding = (
+            _with_exposure(e, distinct, named["exposure"]) for e in (additive, encoding)
+        )
+        values = torch.cat([values, observed.exposures[:, None]], 1)
+    additive = additive.familiar_with(values)
     plain = replace(additive, design=None)
     if additive.features != encoding.features:
         plain = replace(plain, features=encoding.features).familiar_with(values)
@@ -151,7 +151,7 @@ def prepare(table: Table, target: str, roles: Roles) -> Prepared:
         additive,
         plain,
         values,
-        targets,
+        observed,
         rows,
         repeats,
         clusters,
@@ -161,18 +161,81 @@ def prepare(table: Table, target: str, roles: Roles) -> Prepared:
     )
 
 
-def _named(table: Table, target: str, roles: Roles) -> dict[str, str]:
-    """Return the columns that are named as the time and the group, if they can be."""
-    given = {"time": roles.time, "group": roles.group}
-    named = {role: table.find(name) for role, name in given.items() if name is not None}
-    taken = {table.find(name): "dropped" for name in roles.drop} | {
-        table.find(target): "the target"
-    }
-    for role, name in named.items():
-        if name in taken:
-            raise InputError(f"{quoted(name)} is {taken[name]}, so it cannot be the {role}.")
-        taken[name] = f"the {role}"
-    return named
+def _repeats(encoding: Encoding, values: Tensor, observed: Observations) -> tuple[Codes, list[str]]:
+    """Return how many rows each stands for, which is 0 if it is a copy or tells nothing."""
+    columns = values
+    if observed.beside:
+        columns = torch.cat([values, *(column[:, None] for column in observed.beside)], 1)
+    repeats, notices = (
+        copies.repeats(columns.numpy(), observed.targets.numpy(), _numbers(encoding)),
+        [],
+    )
+    if not MIN_ROWS <= (count := np.count_nonzero(repeats)) < len(repeats):
+        repeats = np.ones_like(repeats)
+    else:
+        notices.append(
+            f"{len(repeats) - count:,} rows are exact copies of others, and no new evidence. "
+            "Each row is fitted once, and scored as often as it occurs."
+        )
+    for amounts, what in (
+        (observed.weights, "a weight"),
+        (observed.exposures, "an exposure and a count"),
+    ):
+        if amounts is not None and (is_zero := amounts.numpy() == 0).any():
+            repeats[is_zero] = 0
+            notices.append(
+                f"Skipped {is_zero.sum():,} of {len(repeats):,} rows, which have {what} of 0."
+            )
+    if np.count_nonzero(repeats) < MIN_ROWS:
+        raise InputError(f"{notices[-1]} Fitting needs at least {MIN_ROWS} others.")
+    return repeats, notices
+
+
+def _clusters(encoding: Encoding, values: Tensor, found: Findings) -> tuple[Codes | None, bool]:
+    """Return the codes of the rows that stay in one fold, and whether they are groups."""
+    if found.group is not None:
+        codes = values[:, found.group].numpy()  # A label that was not kept has one row.
+        return copies.codes_of([np.where(codes < 0, -1 - np.arange(len(codes)), codes)]), True
+    if found.clusters is not None:
+        return found.clusters, True
+    return copies.same_inputs(values.numpy(), _numbers(encoding)), False
+
+
+def _with_exposure(encoding: Encoding, table: Table, name: str) -> Encoding:
+    values, written = numbers.read(table, name)
+    feature = NumberFeature(
+        name=name, scale=Standardiser.of(values), number_format=written, is_exposure=True
+    )
+    set_aside = tuple(pair for pair in encoding.set_aside if pair[0] != name)
+    return replace(encoding, features=(*encoding.features, feature), set_aside=set_aside)
+
+
+def _about_target(encoding: Encoding, observed: Observations, roles: Roles) -> list[str]:
+    """Return notices of what was guessed of the target, and of weights that claim other rows."""
+    outcome, rows, notices = encoding.outcome, len(observed), kinds.notices(encoding.outcome)
+    count = len(observed.targets.unique())
+    if (
+        roles.task is None
+        and isinstance(outcome, NumberOutcome)
+        and count <= min(FEW_VALUES, rows / 2)
+    ):
+        notices.append(
+            f"{quoted(outcome.name)} has only {count} distinct values and is taken as a quantity. "
+            "If they stand for classes, add --task classification; for grades, --task ordinal."
+        )
+    if observed.censored is not None and observed.censored.all():
+        raise InputError(
+            f"{quoted(encoding.event or '')} is false in every row, so no event was seen."
+        )
+    if observed.weights is not None:
+        mean = observed.weights.mean().item()
+        if not 1 / _USUAL_WEIGHT <= mean <= _USUAL_WEIGHT:
+            notices.append(
+                f"The weights have a mean of {mean:.3g}, so the {rows:,} rows count as "
+                f"{mean * rows:,.0f}. If they only say which rows matter more, divide them by "
+                "that mean."
+            )
+    return notices
 
 
 def _numbers(encoding: Encoding) -> list[int]:
@@ -195,11 +258,11 @@ def _index(encoding: Encoding, values: Tensor, role: str, name: str | None) -> i
     return index
 
 
-def _keeping_class_shares(encoding: Encoding, targets: Tensor, repeats: Codes) -> Encoding:
+def _keeping_class_shares(encoding: Encoding, observed: Observations, repeats: Codes) -> Encoding:
     """Keep the classes as common as the table has them, since it may be balanced on purpose."""
-    if not isinstance(encoding.outcome, ClassOutcome):
+    if not isinstance(encoding.outcome, ClassOutcome) or repeats.max() == 1:
         return encoding
-    logs = np.log(np.bincount(targets, repeats) / np.bincount(targets))
+    logs = np.log(np.bincount(observed.targets, repeats) / np.bincount(observed.targets))
     return replace(encoding, outcome=replace(encoding.outcome, log_repeats=tuple(logs.tolist())))
 
 

@@ -13,7 +13,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dubito.registry import Registered
-from dubito.tables.encoding import CategoryFeature, Encoding, NumberOutcome
+from dubito.tables.encoding import (
+    CategoryFeature,
+    ClassOutcome,
+    Encoding,
+    NumberOutcome,
+    Observations,
+)
 from dubito.tables.encoding.features import Standardiser
 from dubito.tables.table import Table
 
@@ -73,7 +79,7 @@ def is_training_table(encoding: Encoding, known: RowFilter | None, table: Table)
     if are_many and not are_all:
         return True
     targets = outcome.targets(table)
-    if isinstance(outcome, NumberOutcome) and not np.isin(outcome.extremes, targets).any():
+    if not isinstance(outcome, ClassOutcome) and not np.isin(outcome.extremes, targets).any():
         return False  # These are new measurements, though perhaps at the same inputs.
     if are_many:
         return True
@@ -84,7 +90,7 @@ def is_training_table(encoding: Encoding, known: RowFilter | None, table: Table)
     quantities = [(f.scale, column) for f, column in columns if not isinstance(f, CategoryFeature)]
     if not quantities:
         is_number = isinstance(outcome, NumberOutcome)
-        return is_number and abs(outcome.for_network(targets).mean().item()) < 1e-5
+        return is_number and abs(outcome.batch(Observations(targets)).targets.mean().item()) < 1e-5
     return all(
         not np.isnan(column).all()
         and abs(Standardiser.of(column).mean - scale.mean) < 1e-9 * scale.sd

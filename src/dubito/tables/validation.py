@@ -1,6 +1,7 @@
 """This module fits a recipe to all rows and to each split, and scores the splits' test rows."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
@@ -15,7 +16,7 @@ from dubito.diagnostics import held_out_checks
 from dubito.predictive import Pointwise, Predictive, scores
 from dubito.runtime import Run, seeded
 from dubito.tables import checks
-from dubito.tables.encoding import Encoding
+from dubito.tables.encoding import CountOutcome, Encoding, Observations
 from dubito.tables.linear import regress, smooth, training_inputs, with_recent_noise
 from dubito.tables.linear.mixed import PLAIN_GUESS
 from dubito.tables.models import members
@@ -32,6 +33,8 @@ from dubito.tables.recognition import RowFilter
 _REPORT_ROWS = 2000
 #: Each split's model has so many draws.
 _SPLIT_DRAWS = 100
+#: The total of counts is matched on at most so many rows.
+_BALANCED_ROWS = 50_000
 _NAMES = {"linear": "a linear model", "smooth": "a Gaussian process", "network": "a network"}
 
 
@@ -49,7 +52,7 @@ class Rows:
     encoding: Encoding
     additive: Encoding
     values: Tensor
-    targets: Tensor
+    observed: Observations
     lines: NDArray[np.int64]
     repeats: Tensor
     splitter: Splitter
@@ -67,12 +70,12 @@ class Rows:
             None if design.time is None else values[:, design.time],
             recipe.is_streamed,
         )
-        order, splitter = splitter.ordered(prepared.targets, run.child("folds").seed)
+        order, splitter = splitter.ordered(prepared.observed.targets, run.child("folds").seed)
         return cls(
             encoding,
             encoding if encoding.design else prepared.encoding,
             values[order],
-            prepared.targets[order],
+            prepared.observed[order],
             table.lines[prepared.rows][order.numpy()],
             torch.from_numpy(prepared.repeats)[order],
             splitter,
@@ -92,21 +95,21 @@ class _Test(NamedTuple):
         return torch.cat([rows for _, rows in self.parts])
 
     def predictions(
-        self, models: Sequence[TablePosterior], values: Tensor, targets: Tensor
+        self, models: Sequence[TablePosterior], values: Tensor, observed: Observations
     ) -> Iterator[tuple[Predictive, Tensor]]:
         for index, rows in self.parts:
-            yield from models[index].predict_pieces(values[rows], targets[rows])
+            yield from models[index].predict_observed(values[rows], observed[rows])
 
     def losses(self, models: Sequence[TablePosterior], rows: Rows) -> Tensor:
         """Return each row's NLL."""
-        pairs = self.predictions(models, rows.values, rows.targets)
-        return torch.cat([-p.log_prob(targets).double().cpu() for p, targets in pairs])
+        pairs = self.predictions(models, rows.values, rows.observed)
+        return torch.cat([p.losses(targets, p.censored).double().cpu() for p, targets in pairs])
 
 
 def fit_rows(rows: Rows, recipe: Recipe, run: Run, device: torch.device) -> TablePosterior:
     """Return the model of all the rows, with the scores and the checks of the splits' models."""
-    splits = rows.splitter.splits(len(rows.targets))
-    subsets, tests = [torch.arange(len(rows.targets)), *(s.train for s in splits)], _tests(splits)
+    splits = rows.splitter.splits(len(rows.observed))
+    subsets, tests = [torch.arange(len(rows.observed)), *(s.train for s in splits)], _tests(splits)
     mix = functools.partial(_mixed, seed=run.child("draws").seed, device=device)
     with torch.inference_mode(False), seeded(run.seed, device):
         if rows.encoding.design is None:
@@ -118,6 +121,9 @@ def fit_rows(rows: Rows, recipe: Recipe, run: Run, device: torch.device) -> Tabl
         else:
             fitted = _members(rows, subsets, recipe, run, device)
             model, on_splits, linear, notes = _mixtures(rows, fitted, tests, mix)
+    model, *on_splits = (
+        _balanced(m, rows, s) for m, s in zip([model, *on_splits], subsets, strict=True)
+    )
     results = {test.kind: _scored(rows, test, on_splits) for test in tests}
     summaries = {kind: scores.summarise(values) for kind, (values, _) in results.items()}
     dependent = [test for test in tests if test.kind != "shuffled"]
@@ -152,8 +158,8 @@ def _plain_models(
     rows: Rows, subsets: Sequence[Tensor], recipe: Recipe, run: Run, device: torch.device
 ) -> list[TablePosterior]:
     encoding, outcome = rows.encoding, rows.encoding.outcome
-    data = encoding.inputs(rows.values), outcome.for_network(rows.targets)
-    posteriors = PlainLearner(*data, outcome, recipe, device).fit(subsets, run)
+    batch = outcome.batch(rows.observed).with_inputs(encoding.inputs(rows.values))
+    posteriors = PlainLearner(batch, outcome, recipe, device).fit(subsets, run)
     return [TablePosterior(inner=posterior, encoding=encoding) for posterior in posteriors]
 
 
@@ -161,10 +167,10 @@ def _linear(rows: Rows, subset: Tensor, curve: smooth.Curve | None = None) -> Li
     values = rows.values[subset]
     encoding, guess = rows.additive.up_to(values), curve.guess if curve else PLAIN_GUESS
     encoding = curve.added_to(encoding) if curve else encoding
-    targets = encoding.outcome.for_network(rows.targets)[subset]
-    model = regress(encoding, inputs := training_inputs(encoding, values), targets, guess)
+    batch = encoding.outcome.batch(rows.observed).take(subset)
+    model = regress(encoding, inputs := training_inputs(encoding, values), batch, guess)
     if encoding.design and encoding.design.time is not None:
-        model = with_recent_noise(model, encoding, inputs, targets, values[:, encoding.design.time])
+        model = with_recent_noise(model, encoding, inputs, batch, values[:, encoding.design.time])
     return LinearMember(encoding, model)
 
 
@@ -176,16 +182,16 @@ def _members(
     fitted: dict[str, Sequence[Member]] = {"linear": linear}
     if recipe.is_linear:
         return fitted
-    targets, curves = encoding.outcome.for_network(rows.targets), list[Member]()
+    batch, curves = encoding.outcome.batch(rows.observed), list[Member]()
     for subset in subsets:
-        curve = smooth.tuned(encoding, rows.values[subset], targets[subset])
+        curve = smooth.tuned(encoding, rows.values[subset], batch.take(subset))
         if curve is None or (not curves and curve.log_evidence < linear[0].model.log_evidence + 1):
             break
         curves.append(_linear(rows, subset, curve))
     else:
         fitted["smooth"] = curves
     if recipe.network:
-        sampler = Sampler(rows.values, targets, recipe, device)
+        sampler = Sampler(rows.values, batch, recipe, device)
         fitted["network"] = sampler.fit(list(map(Subset, subsets, linear)), run)
     return fitted
 
@@ -205,17 +211,24 @@ def _mixtures(
 ) -> tuple[TablePosterior, list[TablePosterior], list[TablePosterior], list[Check]]:
     """Return the mixture for all rows and for each split, the splits' linear models, and a note.
 
-    The members are weighed on later rows and new groups, where there are such tests.
+    The members are weighed on later rows and new groups, where there are such tests. Each
+    kind decides an equal part, so that a member which fails on one never gets all.
     """
     whole, *by_split = zip(*fitted.values(), strict=True)
     alone = [[mix([m], [_SPLIT_DRAWS]) for m in kind[1:]] for kind in fitted.values()]
     if len(fitted) == 1:
         return mix(whole, [DRAWS]), alone[0], alone[0], []
     tests = [test for test in tests if test.kind != "shuffled"] or tests
-    losses = [torch.stack([test.losses(models, rows) for models in alone], 1) for test in tests]
-    units = [len(tests) * rows.splitter.units(t.kind, t.rows) + i for i, t in enumerate(tests)]
-    repeats = [rows.repeats[test.rows] for test in tests]
-    counts = members.counts_of(members.shares(*map(torch.cat, (losses, units, repeats))), DRAWS)
+    weights = rows.repeats * (1 if rows.observed.weights is None else rows.observed.weights)
+    shares = [
+        members.shares(
+            torch.stack([test.losses(models, rows) for models in alone], 1),
+            rows.splitter.units(test.kind, test.rows),
+            weights[test.rows],
+        )
+        for test in tests
+    ]
+    counts = members.counts_of(torch.stack(shares).mean(0), DRAWS)
     used = {name: count for name, count in zip(fitted, counts, strict=True) if count}
     if list(used) == ["network"] and isinstance(network := whole[-1], SampledMember):
         counts[-1] = len(network.sampled.draws)
@@ -227,9 +240,27 @@ def _mixtures(
     return mix(whole, counts), on_splits, alone[0], [note]
 
 
+def _balanced(model: TablePosterior, rows: Rows, subset: Tensor) -> TablePosterior:
+    """Scale a model of counts, so that its means add up to the total of its training rows.
+
+    A negative binomial discounts the rows with large means, and so leaves their sum to chance.
+    """
+    if not isinstance(outcome := model.encoding.outcome, CountOutcome):
+        return model
+    some = subset[:: -(-len(subset) // _BALANCED_ROWS)]
+    values, observed = rows.values[some], rows.observed[some]
+    weights = rows.repeats[some] * (1.0 if observed.weights is None else observed.weights)
+    means = torch.cat([p.mean.cpu() for p, _ in model.predict_pieces(values, values)])
+    shift = math.log(
+        (weights * observed.targets).sum().item() / (weights * means).sum().item() or 1
+    )
+    outcome = replace(outcome, log_rate=outcome.log_rate + shift)
+    return replace(model, encoding=replace(model.encoding, outcome=outcome))
+
+
 def _scored(rows: Rows, test: _Test, models: Sequence[TablePosterior]) -> tuple[Pointwise, Tensor]:
     """Return the scores of a test's rows, each as often as it occurs, and their places in it."""
-    values = scores.pointwise(test.predictions(models, rows.values, rows.targets))
+    values = scores.pointwise(test.predictions(models, rows.values, rows.observed))
     values["row"] = rows.splitter.units(test.kind, test.rows).double()
     places = torch.arange(len(test.rows)).repeat_interleave(rows.repeats[test.rows])
     return {name: column[places] for name, column in values.items()}, places
@@ -248,7 +279,7 @@ def _checks(
         *held_out_checks.of(scored, None, remedy),
         *([] if baseline is None else checks.against_a_line(scored, baseline[usual])),
         *checks.outliers(values, rows.lines[index.numpy()], rows.unit),
-        *checks.leaks(rows.additive, rows.values, rows.targets),
+        *checks.leaks(rows.additive, rows.values, rows.observed.targets),
     ]
 
 
@@ -261,8 +292,8 @@ def _held_out(
     kept, sizes = some.rows, [len(part) for _, part in some.parts]
     sample = RowSample(rows.source, rows.unit, rows.lines[kept.numpy()], rows.values[kept])
     local = zip((i for i, _ in some.parts), torch.arange(len(kept)).split(sizes), strict=True)
-    arguments = models, sample.values, rows.targets[kept]
+    arguments = models, sample.values, rows.observed[kept]
     predictions = functools.partial(_Test(test.kind, list(local)).predictions, *arguments)
     return HeldOut(
-        scored, sample, predictions, History.of(rows.encoding, rows.values, rows.targets)
+        scored, sample, predictions, History.of(rows.encoding, rows.values, rows.observed.targets)
     )

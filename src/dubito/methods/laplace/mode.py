@@ -132,7 +132,8 @@ class _Search:
         with seeded(self._seed, problem.network.placement.device):  # Sketches must not wander.
             estimator = None if is_fixed else self._expansion.estimator()
             for piece in self._rows():
-                batch = piece.batch._replace(offsets=piece.jvp(steps))
+                given, offsets = piece.batch.offsets, piece.jvp(steps)
+                batch = piece.batch._replace(offsets=offsets if given is None else offsets + given)
                 totals += fit_statistics(problem, piece.centre, batch)
                 if isinstance(estimator, HeadEstimator) and piece.observation:
                     estimator.add(batch, piece.observation)

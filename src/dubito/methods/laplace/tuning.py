@@ -18,7 +18,7 @@ from dubito.data import Batch
 from dubito.diagnostics import quality
 from dubito.diagnostics.baselines import best_temperature
 from dubito.diagnostics.quality import MAX_STRIDES, MIN_IMPROVEMENT, MIN_KEPT
-from dubito.likelihoods import Bernoulli, Categorical
+from dubito.likelihoods import Bernoulli, Categorical, log_mean_likelihood
 from dubito.methods.laplace.approximation import FEW_DRAWS, LaplaceApproximation
 from dubito.methods.laplace.evidence import Hyperparameters
 from dubito.network.observation import observe
@@ -149,6 +149,9 @@ class _Trials:
     def _nll(self, predictions: Sequence[Predictive]) -> Tensor:
         parts = []
         for p, batch in zip(predictions, self._batches, strict=True):
+            if any(extra is not None for extra in batch.extras):
+                parts.append(-log_mean_likelihood(p.likelihood, p.given, batch, p.given[:1, :0]))
+                continue
             observed = p.likelihood.observed(p.align(batch.targets))
             parts.append(-p.log_prob(batch.targets).flatten()[observed.flatten()].double())
         return torch.cat(parts)

@@ -43,6 +43,8 @@ class FusedDensity:
     prior_mean: Tensor | None = None
     prior_precision: Tensor | None = None
     batches: Tensor | None = None
+    offsets: Tensor | None = None
+    bounds: Tensor | None = None
 
     @classmethod
     def pack(
@@ -73,9 +75,16 @@ class FusedDensity:
         targets = observe(likelihood, outputs, batch, table.new_zeros(1, 1))[1]
         targets = library.tiled(targets.reshape(len(table), -1))
         weights = table.new_ones(1, len(table)) if row_weights is None else row_weights
+        weights = weights if batch.weights is None else weights * batch.weights
         weights = torch.nn.functional.pad(weights.float(), (0, -len(table) % library.TILE))
         inputs = library.tiled(table)
-        return cls(mlp, likelihood, len(table), size, inputs, targets, weights, log_noise, threads)
+        density = cls(
+            mlp, likelihood, len(table), size, inputs, targets, weights, log_noise, threads
+        )
+        offsets, bounds = (
+            t if t is None else library.tiled(t) for t in (batch.offsets, batch.bounds)
+        )
+        return replace(density, offsets=offsets, bounds=bounds)
 
     def with_prior(self, scale: float, mean: Tensor, precision: Tensor) -> "FusedDensity":
         return replace(self, scale=scale, prior_mean=mean, prior_precision=precision)
@@ -126,6 +135,7 @@ class FusedDensity:
         job.likelihood = _LIKELIHOOD_CODES[type(self.likelihood)]
         job.target_columns = self.targets.shape[1]
         job.targets = address(self.targets)
+        job.offsets, job.bounds = address(self.offsets), address(self.bounds)
         job.row_weights = address(self.row_weights, shape=(1 if shared else chains, padded_rows))
         job.row_weight_stride = 0 if shared else padded_rows
         job.log_noise = address(self.log_noise)

@@ -12,7 +12,7 @@
 #define WIDEST 16 /* floats in the widest vector of any variant */
 
 enum { IDENTITY, RELU, SILU, TANH };
-enum { GAUSSIAN, HETEROSCEDASTIC, BERNOULLI, CATEGORICAL, MIXTURE };
+enum { GAUSSIAN, HETEROSCEDASTIC, BERNOULLI, CATEGORICAL, MIXTURE, NEGATIVE_BINOMIAL };
 enum { BASELINE, AVX2, AVX512 };
 
 typedef struct {
@@ -50,6 +50,8 @@ typedef struct {
 
     int64_t likelihood, target_columns;
     const float *targets;     /* negative labels are ignored */
+    const float *offsets;     /* added to the outputs, or NULL */
+    const float *bounds;      /* HETEROSCEDASTIC, MIXTURE: two columns, or NULL */
     const float *row_weights; /* (chains, tiles, TILE), 0 in the padding */
     int64_t row_weight_stride; /* floats from one chain's weights to the next; 0 if shared */
     const float *log_noise;   /* GAUSSIAN: one per output, or NULL if they end the position */

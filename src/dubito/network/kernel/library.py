@@ -18,7 +18,14 @@ TILE = 64
 MAX_DEPTH = 16
 VARIANTS = ("baseline", "avx2", "avx512")
 ACTIVATIONS = ("identity", "relu", "silu", "tanh")
-LIKELIHOODS = ("Gaussian", "Heteroscedastic", "Bernoulli", "Categorical", "GaussianMixture")
+LIKELIHOODS = (
+    "Gaussian",
+    "Heteroscedastic",
+    "Bernoulli",
+    "Categorical",
+    "GaussianMixture",
+    "NegativeBinomial",
+)
 
 
 class KernelTask(enum.IntEnum):
@@ -59,7 +66,7 @@ class Job(ctypes.Structure):
         ("rows", c_int64),
         ("inputs", c_void_p),
         *_fields(c_int64, "likelihood", "target_columns"),
-        *_fields(c_void_p, "targets", "row_weights"),
+        *_fields(c_void_p, "targets", "offsets", "bounds", "row_weights"),
         ("row_weight_stride", c_int64),
         ("log_noise", c_void_p),
         *_fields(c_double, "min_variance", "max_log_sd", "likelihood_scale"),

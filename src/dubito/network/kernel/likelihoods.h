@@ -2,8 +2,8 @@
  * probabilities and leaves their derivatives in `delta`. dubito/likelihoods has the formulas.
  */
 
-#define HALF_LOG_2PI 0.918938533f
 #define MAX_LOG_SCALE 30.0f
+#define MAX_LOG_SIZE 15.0f
 
 /* A row of weight 0 counts for nothing, even where its term is not finite. */
 INLINE vec weigh(vec weight, vec x) { return keep(weight != 0.0f, weight * x); }
@@ -24,18 +24,59 @@ INLINE vec gaussian(int64_t columns, int v, const Column *out, const Column *y, 
     return weigh(weight, total);
 }
 
-INLINE vec heteroscedastic(int64_t columns, int v, const Column *out, const Column *y, vec weight,
-                           Column *delta, float min_variance, float max_log_sd) {
+/* One Gaussian's log density at y and its derivatives, without the constant. Where a row has two
+ * different `bounds`, it is the log probability between them, with that constant added.
+ */
+INLINE vec gaussian_part(int v, vec mean, vec given, vec y, const Column *bounds, float min_variance,
+                         float max_log_sd, vec *by_mean, vec *by_given) {
+    vec log_sd = at_most(max_log_sd, bound_log_scale(given));
+    vec predicted = exponential(2.0f * log_sd), variance = predicted + min_variance;
+    vec precision = 1.0f / variance, residual = y - mean, z2 = residual * residual * precision;
+    vec value = -0.5f * (z2 + logarithm(variance)), by_log_sd = z2 - 1.0f;
+    *by_mean = residual * precision;
+    if (bounds) {
+        ivec is_interval = bounds[0][v] < bounds[1][v];
+        vec inverse_sd = square_root(precision), by_z, by_scale;
+        vec a = (bounds[0][v] - mean) * inverse_sd, b = (bounds[1][v] - mean) * inverse_sd;
+        value = choose(is_interval, log_mass(a, b, &by_z, &by_scale) + HALF_LOG_2PI + 0.0f * value, value);
+        *by_mean = choose(is_interval, by_z * inverse_sd, *by_mean);
+        by_log_sd = choose(is_interval, by_scale, by_log_sd);
+    }
+    *by_given = keep(log_sd == given, by_log_sd * (predicted * precision));
+    return value;
+}
+
+INLINE vec heteroscedastic(int64_t columns, int v, const Column *out, const Column *y,
+                           const Column *bounds, vec weight, Column *delta, float min_variance,
+                           float max_log_sd) {
+    vec total = {0}, by_mean, by_log_sd;
+    for (int64_t k = 0; k < columns; k++) {
+        total += gaussian_part(v, out[k][v], out[columns + k][v], y[k][v], bounds, min_variance,
+                               max_log_sd, &by_mean, &by_log_sd) - HALF_LOG_2PI;
+        delta[k][v] = weigh(weight, by_mean);
+        delta[columns + k][v] = weigh(weight, by_log_sd);
+    }
+    return weigh(weight, total);
+}
+
+/* Written as a deviance plus Stirling's errors, no large terms cancel, whatever the count or r. */
+INLINE vec negative_binomial(int64_t columns, int v, const Column *out, const Column *targets,
+                             vec weight, Column *delta) {
     vec total = {0};
     for (int64_t k = 0; k < columns; k++) {
-        vec given = out[columns + k][v], log_sd = at_most(max_log_sd, bound_log_scale(given));
-        vec predicted = exponential(2.0f * log_sd), variance = predicted + min_variance;
-        vec precision = 1.0f / variance, residual = y[k][v] - out[k][v];
-        vec z2 = residual * residual * precision;
-        total -= 0.5f * (z2 + logarithm(variance)) + HALF_LOG_2PI;
-        delta[k][v] = weigh(weight, residual * precision);
-        vec by_log_sd = (z2 - 1.0f) * (predicted * precision);
-        delta[columns + k][v] = weigh(weight, keep(log_sd == given, by_log_sd));
+        vec log_mean = bound_log_scale(out[k][v]), given = out[columns + k][v], y = targets[k][v];
+        vec log_size = at_most(MAX_LOG_SIZE, at_least(-MAX_LOG_SIZE, given));
+        vec mean = exponential(log_mean), r = exponential(log_size), some = at_least(1.0f, y);
+        vec excess = (y - mean) / (r + mean), growth = log_ratio((y + r) / (r + mean), excess);
+        vec relative = (some - mean) / mean * (r / (some + r));
+        vec surprise = log_ratio(some / mean * ((r + mean) / (some + r)), relative);
+        vec by_sum, by_r, unused, errors = stirling_error(y + r, &by_sum);
+        errors -= stirling_error(r, &by_r) + stirling_error(some, &unused);
+        vec spread = 0.5f * (logarithm(some) + logarithm(1.0f + y / r)) + HALF_LOG_2PI;
+        total += r * growth + keep(y > 0.0f, errors - y * surprise - spread) + 0.0f * excess;
+        vec by_log_size = r * (growth - excess + by_sum - by_r) + 0.5f * y / (y + r);
+        delta[k][v] = weigh(weight, keep(log_mean == out[k][v], r * excess));
+        delta[columns + k][v] = weigh(weight, keep(log_size == given, by_log_size));
     }
     return weigh(weight, total);
 }
@@ -71,19 +112,17 @@ INLINE vec categorical(int64_t classes, int v, const Column *out, const Column *
 }
 
 /* The outputs are `parts` means, as many log sds, and as many logits. */
-INLINE vec mixture(int64_t parts, int v, const Column *out, const Column *y, vec weight,
-                   Column *delta, float min_variance, float max_log_sd) {
+INLINE vec mixture(int64_t parts, int v, const Column *out, const Column *y, const Column *bounds,
+                   vec weight, Column *delta, float min_variance, float max_log_sd) {
     const Column *logits = out + 2 * parts;
     Column *joint = delta + 2 * parts;
     vec top_logit = logits[0][v], top = splat(-INFINITY), shares = {0}, sum = {0};
     for (int64_t k = 0; k < parts; k++) {
-        vec given = out[parts + k][v], log_sd = at_most(max_log_sd, bound_log_scale(given));
-        vec predicted = exponential(2.0f * log_sd), variance = predicted + min_variance;
-        vec precision = 1.0f / variance, residual = y[0][v] - out[k][v];
-        vec z2 = residual * residual * precision;
-        delta[k][v] = residual * precision;
-        delta[parts + k][v] = keep(log_sd == given, (z2 - 1.0f) * (predicted * precision));
-        joint[k][v] = logits[k][v] - 0.5f * (z2 + logarithm(variance));
+        vec by_mean, by_log_sd;
+        joint[k][v] = logits[k][v] + gaussian_part(v, out[k][v], out[parts + k][v], y[0][v], bounds,
+                                                   min_variance, max_log_sd, &by_mean, &by_log_sd);
+        delta[k][v] = by_mean;
+        delta[parts + k][v] = by_log_sd;
         top = choose(joint[k][v] > top, joint[k][v], top);
         top_logit = choose(logits[k][v] > top_logit, logits[k][v], top_logit);
     }
@@ -102,7 +141,8 @@ INLINE vec mixture(int64_t parts, int v, const Column *out, const Column *y, vec
 }
 
 static float tile_likelihood(const Job *job, const float *position, const Column *out,
-                             const Column *y, const vec *weights, Column *delta, vec *sums) {
+                             const Column *y, const Column *bounds, const vec *weights,
+                             Column *delta, vec *sums) {
     int64_t columns = job->target_columns, noise = job->size - columns;
     vec total = {0};
     for (int v = 0; v < VECTORS; v++) switch (job->likelihood) {
@@ -112,12 +152,15 @@ static float tile_likelihood(const Job *job, const float *position, const Column
                               job->log_noise ? NULL : sums + noise);
             break;
         case HETEROSCEDASTIC:
-            total += heteroscedastic(columns, v, out, y, weights[v], delta, job->min_variance,
-                                     job->max_log_sd);
+            total += heteroscedastic(columns, v, out, y, bounds, weights[v], delta,
+                                     job->min_variance, job->max_log_sd);
             break;
         case MIXTURE:
-            total += mixture(job->layers[job->depth - 1].outputs / 3, v, out, y, weights[v], delta,
-                             job->min_variance, job->max_log_sd);
+            total += mixture(job->layers[job->depth - 1].outputs / 3, v, out, y, bounds,
+                             weights[v], delta, job->min_variance, job->max_log_sd);
+            break;
+        case NEGATIVE_BINOMIAL:
+            total += negative_binomial(columns, v, out, y, weights[v], delta);
             break;
         case BERNOULLI: total += bernoulli(columns, v, out, y, weights[v], delta); break;
         default:

@@ -103,7 +103,11 @@ static double log_density_at(const Job *job, int64_t chain, int64_t step, const 
         if (all_zero(counts)) continue;
         const Column *y = (const Column *)job->targets + tile * job->target_columns;
         Column *out = forward(job, weights, tile, (Column *)scratch);
-        value += tile_likelihood(job, position, out, y, (const vec *)counts, delta, sums);
+        for (int64_t j = 0; job->offsets && j < last_width(job); j++)
+            for (int v = 0; v < VECTORS; v++)
+                out[j][v] += ((const Column *)job->offsets)[tile * last_width(job) + j][v];
+        const Column *bounds = job->bounds ? (const Column *)job->bounds + 2 * tile : NULL;
+        value += tile_likelihood(job, position, out, y, bounds, (const vec *)counts, delta, sums);
         if (job->terms)
             terms_gradient(job->terms, delta, term_inputs(job, tile), out + 2 * last_width(job),
                            sums, gradient);

@@ -7,6 +7,8 @@
 #include "vector.h"
 
 #include "layers.h"
+#include "special.h"
+
 #include "likelihoods.h"
 #include "terms.h"
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from dubito.registry import Registered
-from dubito.tables.encoding import terms
+from dubito.tables.encoding import observations, terms
 from dubito.tables.encoding.terms import Term
 from dubito.tables.parsing import dates, labels, numbers
 from dubito.tables.parsing.numbers import NumberFormat, Values
@@ -87,6 +87,7 @@ class NumberFeature(Registered):
     Attributes:
         point_masses: Values that many rows share and that stand out, each with an indicator.
         is_boolean: The cells are words that stand for 1 and 0.
+        is_exposure: It multiplies a count's mean, and is no input of the model.
     """
 
     name: str
@@ -94,10 +95,13 @@ class NumberFeature(Registered):
     number_format: NumberFormat
     point_masses: tuple[float, ...] = ()
     is_boolean: bool = False
+    is_exposure: bool = False
     time_input: TimeInput | None = None
 
     def read(self, table: Table) -> Values:
         """Return the values. Truth words count as 1 and 0 wherever training ran from 0 to 1."""
+        if self.is_exposure:
+            return observations.amounts(table, self.name, "exposure").numpy()
         is_unit = (self.scale.low, self.scale.high) == (0, 1)
         if is_unit and not table.raw(self.name).dtype.is_numeric():
             text = table.column(self.name)
@@ -110,11 +114,13 @@ class NumberFeature(Registered):
         return _in_training_units(table, self, values, number_format)
 
     def terms(self) -> list[Term]:
+        if self.is_exposure:
+            return []
         masses = () if self.time_input else self.point_masses
         return self.scale.terms(self.time_input) + [Term(torch.eq, (value,)) for value in masses]
 
     def flags(self) -> list[Term]:
-        return self.scale.flags(self.time_input)
+        return [Term(terms.is_missing)] if self.is_exposure else self.scale.flags(self.time_input)
 
 
 @dataclass(frozen=True, kw_only=True)

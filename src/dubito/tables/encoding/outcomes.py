@@ -1,47 +1,96 @@
-"""An outcome encodes the column to be predicted, which is a number or a class."""
+"""An outcome encodes the column to be predicted: a number, a count, a grade or a class.
+
+Each makes the batch that a model is fitted to, and turns the model's outputs into a distribution.
+"""
 
 import math
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import numpy as np
 import polars as pl
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.distributions import Distribution
 
-from dubito.distributions import AsinhTransform, TransformedMixture
+from dubito.data import Batch, Inputs
+from dubito.distributions import AsinhTransform, TransformedMixture, ranges
+from dubito.distributions.counts import GammaPoisson
 from dubito.distributions.transformed import LARGEST, MAX_MOMENT_SCALE, exact_constant, saturated
-from dubito.errors import InputError
-from dubito.likelihoods import Categorical, Gaussian, GaussianMixture, Heteroscedastic, Likelihood
+from dubito.likelihoods import (
+    Categorical,
+    Gaussian,
+    GaussianMixture,
+    Heteroscedastic,
+    Likelihood,
+    NegativeBinomial,
+)
 from dubito.posterior import Outputs
 from dubito.predictive import Predictive
 from dubito.registry import Registered
-from dubito.tables.limits import MAX_CLASSES, MIN_ROWS
-from dubito.tables.parsing import dates, labels, numbers
+from dubito.tables.encoding.observations import Observations
+from dubito.tables.parsing import labels, numbers
 from dubito.tables.parsing.numbers import NumberFormat, Values
-from dubito.tables.table import Table, listed, quoted
+from dubito.tables.table import Table, listed
 
-Task = Literal["regression", "classification"]
-
-#: Numeric targets with no more distinct values than this may be class codes.
-_FEW_VALUES = 12
-#: A transform must make the values so much more Gaussian, in nats for each, to be worth having.
-_MIN_TRANSFORM_GAIN = 0.2
-#: The noise is a mixture from so many rows on, unless a grid has few enough points to learn.
-_COMPONENTS, _MIXED_ROWS, _MIXED_VALUES = 3, 2000, 100
-#: It is one from fewer rows if this share of them have one value, among enough distinct values.
-_SPIKED_ROWS, _SPIKE_SHARE, _SPIKED_VALUES = 100, 0.1, 30
-#: Under a transform, no Gaussian's mean is more than so many times the largest plausible value,
-#: which lies so many sds beyond the draws' mean, if the training values do not go further.
+#: On a log scale, no draw's mean is more than so many times the largest plausible value, which
+#: lies so many sds beyond the draws' mean, if the training values do not go further.
 _MAX_OVERSHOOT, _PLAUSIBLE_SDS = 3, 2
-#: No sd or knee is finer than this, so that its square and a target's ratio to it fit in float64.
-_FINEST = 1e-150
+#: Under bounds, a process's draws carry this share of its variance, and their noise the rest.
+_DRAWN_SHARE = 0.9
+_NO_INPUTS = Inputs((), {})
 
 
 @dataclass(frozen=True, kw_only=True)
-class NumberOutcome(Registered):
-    """A numeric target is standardised, after an asinh transform if it is skewed.
+class Quantity(Registered):
+    """A quantity is any target that is written as a number.
+
+    Attributes:
+        extremes: The least and the greatest training value.
+    """
+
+    name: str
+    extremes: tuple[float, float]
+    number_format: NumberFormat
+
+    #: The number of the network's outputs.
+    width: ClassVar[int] = 2
+
+    def present(self, table: Table) -> NDArray[np.bool_]:
+        """Return a mask of the rows that have a target."""
+        return ~np.isnan(self.written(table))
+
+    def written(self, table: Table) -> Values:
+        """Return the values as the table has them, with NaN where one is missing."""
+        values, number_format = numbers.read(table, self.name, self.number_format)
+        is_percent, largest = number_format.unit == "%", number_format.largest
+        if is_percent != (self.number_format.unit == "%") and largest:
+            exceeds_one = largest > 1
+            if exceeds_one == is_percent and exceeds_one != (max(map(abs, self.extremes)) > 1):
+                complaint = "must have % if the training table had it, and otherwise not."
+                raise table.fault(self.name, abs(values) > 0, complaint)
+        return values
+
+    def targets(self, table: Table) -> Tensor:
+        """Return the targets `(rows,)`.
+
+        An impossible value is refused if the user said so, and otherwise becomes the nearest one.
+        """
+        values = self.written(table)
+        nearest, is_declared, rule = self._nearest(values)
+        if (is_refused := (abs(nearest - values) > 0) & is_declared).any():
+            raise table.fault(self.name, is_refused, f"{rule} Correct or remove the row.")
+        return torch.tensor(nearest)
+
+    def _nearest(self, values: Values) -> tuple[Values, Any, str]:
+        """Return the nearest possible values, where the rule was declared, and the rule."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True)
+class NumberOutcome(Quantity):
+    """A number is standardised, after an asinh transform if it is skewed.
 
     The network predicts one or several Gaussians for that standardised value.
 
@@ -51,68 +100,102 @@ class NumberOutcome(Registered):
             of sd step/√12, so no less is real.
         step: The spacing of the grid that the values lie on.
         max_abs: The largest magnitude of a transformed value.
-        extremes: The least and the greatest value, in the target's units.
         components: The number of Gaussians that each draw predicts.
         extrapolates: Values beyond the training range can be plausible, as under a linear term.
+        bounds: The Gaussians' values are clipped to these.
+        declared: Whether the user gave each bound.
     """
 
-    name: str
     mean: float
     sd: float
     min_sd: float
     max_sd: float
     step: float
     max_abs: float
-    extremes: tuple[float, float]
-    number_format: NumberFormat
     transform: AsinhTransform | None = None
     components: int = 1
     extrapolates: bool = False
+    bounds: tuple[float, float] = (-math.inf, math.inf)
+    declared: tuple[bool, bool] = (False, False)
 
     @property
-    def width(self) -> int:
-        """Return the number of the network's outputs."""
+    def width(self) -> int:  # type: ignore[override]
         return 2 if self.components == 1 else 3 * self.components
+
+    @property
+    def is_bounded(self) -> bool:
+        return any(map(math.isfinite, self.bounds))
 
     @property
     def likelihood(self) -> Likelihood:
         kind = Heteroscedastic if self.components == 1 else GaussianMixture
         return kind(min_sd=self.min_sd / self.sd, max_sd=self.max_sd / self.sd)
 
-    def present(self, table: Table) -> NDArray[np.bool_]:
-        """Return a mask of the rows that have a target."""
-        return ~self.targets(table).isnan().numpy()
+    def _nearest(self, values: Values) -> tuple[Values, Any, str]:
+        low, high = self.bounds
+        is_declared = np.where(values < low, *self.declared)
+        return (
+            values.clip(low, high),
+            is_declared,
+            f"is outside the range from {low:g} to {high:g}.",
+        )
 
-    def targets(self, table: Table) -> Tensor:
-        """Return the targets `(rows,)` in their own units, with NaN where one is missing."""
-        values, number_format = numbers.read(table, self.name, self.number_format)
-        is_percent, largest = number_format.unit == "%", number_format.largest
-        if is_percent != (self.number_format.unit == "%") and largest:
-            exceeds_one = largest > 1
-            if exceeds_one == is_percent and exceeds_one != (abs(self.mean) + self.sd > 1):
-                complaint = "must have % if the training table had it, and otherwise not."
-                raise table.fault(self.name, abs(values) > 0, complaint)
-        return torch.tensor(values)
-
-    def for_network(self, targets: Tensor) -> Tensor:
-        """Return the transformed and standardised targets, in float32."""
+    def batch(self, observations: Observations) -> Batch:
+        """Return the standardised targets, with intervals for those at a bound or censored."""
+        targets = points = observations.targets
+        is_inside = (targets > self.bounds[0]) & (targets < self.bounds[1])
         if self.transform:
             # A transform makes the grid uneven, so no one noise floor serves. Dithering does.
             dither = torch.rand(len(targets), generator=torch.Generator().manual_seed(0)) - 0.5
-            targets = self.transform.forward(targets + self.step * dither)
-        return ((targets - self.mean) / self.sd).float()
+            points = self.transform.forward(targets + self.step * dither * is_inside)
+        points = ((points - self.mean) / self.sd).float()
+        lower, upper = ranges.clipped_edges(targets, points, *self.bounds)
+        if observations.censored is not None:
+            lower = torch.where(observations.censored, points, lower)
+            upper = upper.where(~observations.censored, math.inf)
+        bounds = torch.stack([lower, upper], 1) if (lower < upper).any() else None
+        return _batch(points, observations, bounds=bounds)
 
     def predictive(self, outputs: Outputs, likelihood: Any) -> Predictive:
         """Return the distribution in the target's units, given the standardised outputs."""
         if not isinstance(likelihood, Gaussian):
-            return Predictive(self._without_strays(outputs.draws.double()), _InTargetUnits(self))
+            return Predictive(self._without_strays(outputs.draws.double()), _OfOneColumn(self))
         # An exact model has one noise level and Gaussian outputs, and both are simply rescaled.
         assert outputs.latent is not None
+        if self.is_bounded:
+            return Predictive(self._as_a_networks(outputs, likelihood), _OfOneColumn(self))
         mean, variance = outputs.latent.unbind(-1)
         mean, draws = (saturated(self.mean + self.sd * t) for t in (mean, outputs.draws))
         latent = torch.stack([mean, saturated(self.sd**2 * variance, LARGEST**2)], -1)
         noise = Gaussian(noise_sd=np.multiply(self.sd, likelihood.noise_sd or 0).item())
         return Predictive(draws, noise, latent=latent)
+
+    def distribution(self, outputs: Tensor) -> Distribution:
+        """Return the network's distribution, mapped back to the target's own units."""
+        parts: Any = self.likelihood.distribution(outputs)
+        # The shift is made in standard units, since onnxruntime drops a term that is 0 in float32.
+        shift, sd = (exact_constant(v, outputs) for v in (self.mean / self.sd, self.sd))
+        loc, scale = saturated(sd * (shift + parts.loc)), sd * parts.scale
+        log_shares = parts.log_shares if self.components > 1 else torch.zeros_like(loc)
+        if self.is_bounded:
+            return ranges.ClippedMixture(loc, scale, log_shares, self.transform, self.bounds)
+        if self.transform or self.components > 1:
+            return TransformedMixture(loc, scale, log_shares, self.transform)
+        return torch.distributions.Normal(loc[..., 0], scale[..., 0], validate_args=False)
+
+    def _as_a_networks(self, outputs: Outputs, likelihood: Gaussian) -> Tensor:
+        """Return means and log sds whose mixture has a Gaussian process's mean and variance."""
+        assert outputs.latent is not None
+        latent = outputs.latent.repeat_interleave(len(outputs.draws) // len(outputs.latent), 0)
+        mean, variance = latent.unbind(-1)
+        offsets = outputs.draws - mean
+        offsets = offsets - offsets.mean(0)
+        factors = _DRAWN_SHARE * variance.mean(0) / offsets.square().mean(0).clamp_min(1e-300)
+        noise = np.square(likelihood.noise_sd or 0).item() - (self.min_sd / self.sd) ** 2
+        log_sds = (max(noise, 1e-20) + (1 - _DRAWN_SHARE) * variance).log() / 2
+        return torch.stack(
+            [mean + factors.clamp_min(1e-300).sqrt() * offsets, log_sds], -1
+        ).double()
 
     def _without_strays(self, outputs: Tensor) -> Tensor:
         """Pull back the means of the few draws that would swamp all others under the transform."""
@@ -120,40 +203,118 @@ class NumberOutcome(Registered):
             return outputs
         parts: Any = self.likelihood.distribution(outputs)
         shift, sd = (exact_constant(v, outputs) for v in (self.mean / self.sd, self.sd))
-        loc, scale = sd * (shift + parts.loc), sd * parts.scale
+        loc = sd * (shift + parts.loc)
+        log_mean_to_median = (sd * parts.scale).clamp_max(MAX_MOMENT_SCALE).square() / 2
         plausible = exact_constant(self.max_abs, outputs)
         if self.extrapolates:
-            means = loc if self.components == 1 else loc * parts.log_shares.exp()
-            means = means.sum(-1, keepdim=True)
-            centre = means.mean(0)
-            spread = (means - centre).square().mean(0).clamp_min(1e-20).sqrt()
+            # Beyond a bound at the centre, a value is clipped however far out it is.
+            low, high = (self.bounds[i] == self.transform.centre for i in (0, 1))
+            sizes = loc.clamp_min(0) if low else (-loc).clamp_min(0) if high else loc.abs()
+            logs = sizes + log_mean_to_median
+            logs = logs if self.components == 1 else logs * parts.log_shares.exp()
             largest = exact_constant(math.log(LARGEST) - math.log(self.transform.knee), outputs)
-            plausible = (centre.abs() + _PLAUSIBLE_SDS * spread).maximum(plausible).minimum(largest)
-        log_mean_to_median = scale.clamp_max(MAX_MOMENT_SCALE).square() / 2
+            plausible = _plausible(logs.sum(-1, keepdim=True)).maximum(plausible).minimum(largest)
         overshoot = exact_constant(math.log(_MAX_OVERSHOOT), outputs)
         limit = (plausible + overshoot - log_mean_to_median).clamp_min(0)
-        means = loc.clamp(-limit, limit) / sd - shift
+        least = -limit if self.bounds[0] < self.transform.centre else -plausible - 100
+        most = limit if self.bounds[1] > self.transform.centre else plausible + 100
+        means = loc.clamp(least, most) / sd - shift
         return torch.cat([means, outputs[..., self.components :]], -1)
 
 
+@dataclass(frozen=True, kw_only=True)
+class CountOutcome(Quantity):
+    """A count is negative binomial. The network predicts its log mean and its log size.
+
+    Attributes:
+        log_rate: The log of the training rows' count for each unit of exposure.
+        is_declared: The user said that it is a count.
+    """
+
+    log_rate: float
+    is_declared: bool = False
+
+    components: ClassVar[int] = 1
+    bounds: ClassVar[tuple[float, float]] = (0.0, math.inf)
+
+    @property
+    def likelihood(self) -> Likelihood:
+        return NegativeBinomial()
+
+    def _nearest(self, values: Values) -> tuple[Values, Any, str]:
+        return values.round().clip(0), self.is_declared, "is no count: 0, 1, 2 and so on."
+
+    def batch(self, observations: Observations) -> Batch:
+        offsets = torch.zeros(len(observations), 2)
+        exposures = observations.exposures
+        offsets[:, 0] = self.log_rate + (0 if exposures is None else exposures.log())
+        return _batch(observations.targets.float(), observations, offsets=offsets)
+
+    def predictive(self, outputs: Outputs, likelihood: Any) -> Predictive:
+        log_means, log_sizes = outputs.draws.double().chunk(2, -1)
+        limit = _plausible(log_means) + exact_constant(math.log(_MAX_OVERSHOOT), log_means)
+        log_means = log_means.minimum(limit) + exact_constant(self.log_rate, log_means)
+        return Predictive(torch.cat([log_means, log_sizes], -1), _OfOneColumn(self))
+
+    def distribution(self, outputs: Tensor) -> Distribution:
+        parts: Any = self.likelihood.distribution(outputs)
+        return GammaPoisson(parts.log_mean[..., 0], parts.log_size[..., 0])
+
+
+@dataclass(frozen=True, kw_only=True)
+class GradeOutcome(Quantity):
+    """A grade says between which two cut points a latent Gaussian falls.
+
+    Attributes:
+        is_declared: The user said that the values are grades.
+    """
+
+    grades: tuple[float, ...]
+    cuts: tuple[float, ...]
+    is_declared: bool = False
+
+    components: ClassVar[int] = 1
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        return self.extremes
+
+    @property
+    def likelihood(self) -> Likelihood:
+        return Heteroscedastic(min_sd=0.01, max_sd=5.0)
+
+    def _nearest(self, values: Values) -> tuple[Values, Any, str]:
+        grades = np.array(self.grades)
+        nearest = grades[np.searchsorted((grades[1:] + grades[:-1]) / 2, values)] + 0 * values
+        return (
+            nearest,
+            self.is_declared,
+            f"is none of the grades {', '.join(f'{g:g}' for g in grades)}.",
+        )
+
+    def batch(self, observations: Observations) -> Batch:
+        grades, cuts = map(observations.targets.new_tensor, (self.grades, self.cuts))
+        bounds = torch.stack(ranges.graded_edges(observations.targets, grades, cuts), 1).float()
+        middles = bounds.clamp(self.cuts[0] - 1, self.cuts[-1] + 1).mean(1)
+        return _batch(middles, observations, bounds=bounds)
+
+    def predictive(self, outputs: Outputs, likelihood: Any) -> Predictive:
+        return Predictive(outputs.draws.double(), _OfOneColumn(self))
+
+    def distribution(self, outputs: Tensor) -> Distribution:
+        parts: Any = self.likelihood.distribution(outputs)
+        log_shares = torch.zeros_like(parts.loc)
+        return ranges.GradedMixture(parts.loc, parts.scale, log_shares, self.grades, self.cuts)
+
+
 @dataclass(frozen=True)
-class _InTargetUnits(Likelihood):
-    """This is the network's likelihood, mapped back to the target's own units."""
+class _OfOneColumn(Likelihood):
+    """This is an outcome's distribution, with one value for each row in the target's units."""
 
-    outcome: NumberOutcome
+    outcome: NumberOutcome | CountOutcome | GradeOutcome
 
-    def distribution(self, outputs: Tensor) -> torch.distributions.Distribution:
-        outcome = self.outcome
-        distribution = outcome.likelihood.distribution(outputs)
-        assert isinstance(distribution, TransformedMixture | torch.distributions.Normal)
-        # The shift is made in standard units, since onnxruntime drops a term that is 0 in float32.
-        shift, sd = (exact_constant(v, outputs) for v in (outcome.mean / outcome.sd, outcome.sd))
-        loc, scale = saturated(sd * (shift + distribution.loc)), sd * distribution.scale
-        if isinstance(distribution, TransformedMixture):
-            return TransformedMixture(loc, scale, distribution.log_shares, outcome.transform)
-        if outcome.transform:
-            return TransformedMixture(loc, scale, torch.zeros_like(loc), outcome.transform)
-        return torch.distributions.Normal(loc[..., 0], scale[..., 0], validate_args=False)
+    def distribution(self, outputs: Tensor) -> Distribution:
+        return self.outcome.distribution(outputs)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -194,8 +355,8 @@ class ClassOutcome(Registered):
             raise table.fault(self.name, unknown, f"{complaint} Correct or remove the row.")
         return torch.from_numpy(codes)
 
-    def for_network(self, targets: Tensor) -> Tensor:
-        return targets
+    def batch(self, observations: Observations) -> Batch:
+        return _batch(observations.targets, observations)
 
     def predictive(self, outputs: Outputs, likelihood: Any) -> Predictive:
         logits = outputs.draws.double()
@@ -203,154 +364,15 @@ class ClassOutcome(Registered):
         return Predictive(logits, self.likelihood)
 
 
-Outcome = NumberOutcome | ClassOutcome
+Outcome = NumberOutcome | CountOutcome | GradeOutcome | ClassOutcome
 
 
-def learn_outcome(table: Table, name: str, task: Task | None) -> tuple[Outcome, list[str]]:
-    """Return the encoding of the target column, and notices.
-
-    Unless `task` decides, text and two-valued columns are classes, and other numbers are not.
-    """
-    if task == "classification":
-        return _learn_classes(table, name, must_repeat=False), []
-    if task is None and not numbers.holds_numbers(table, name):
-        if dates.holds_dates(table, name):
-            raise InputError(
-                f"{table.name}: {quoted(name)} holds dates. Predict a number of days instead, or "
-                "add --task classification."
-            )
-        return _learn_classes(table, name, must_repeat=True), []
-    values, number_format = numbers.read(table, name)
-    _require_no_total(table, name, values)
-    values = values[~np.isnan(values)]
-    distinct = np.unique(values)
-    _require_variety(table, name, len(distinct))
-    if task is None and len(distinct) == 2:
-        return _learn_classes(table, name, must_repeat=True), []
-    notices = []
-    if task is None and len(distinct) <= min(_FEW_VALUES, len(values) / 2):
-        notices.append(
-            f"{quoted(name)} has only {len(distinct)} distinct values and is taken as a quantity. "
-            "If they stand for classes, add --task classification."
-        )
-    if values.std() == 0:
-        raise InputError(f"{table.name}: the values of {quoted(name)} are too small. Rescale them.")
-    step = float(np.diff(distinct).min())
-    transform = None if len(distinct) <= _FEW_VALUES else _choose_transform(values, step)
-    return number_outcome(name, values, number_format, transform), notices
+def _batch(targets: Tensor, observations: Observations, **extras: Any) -> Batch:
+    weights = None if observations.weights is None else observations.weights.float()
+    return Batch(_NO_INPUTS, targets, weights=weights, **extras)
 
 
-def number_outcome(
-    name: str,
-    values: Values,
-    written: NumberFormat,
-    transform: AsinhTransform | None,
-    *,
-    plain: bool = False,
-) -> NumberOutcome:
-    """Return the outcome for these values under a transform. With `plain` it has one Gaussian."""
-    distinct, counts = np.unique(values, return_counts=True)
-    outcome = _gaussian_outcome(name, values, float(np.diff(distinct).min()), written, transform)
-    has_spike = counts.max() > _SPIKE_SHARE * len(values) and len(values) >= _SPIKED_ROWS
-    if has_spike and len(distinct) > _SPIKED_VALUES and not plain:
-        # The mixture's peak there has no width but this, and a narrow one would stall the sampler.
-        min_sd = max(outcome.min_sd, 0.01 * outcome.sd)
-        outcome = replace(outcome, components=_COMPONENTS, min_sd=min_sd)
-    elif len(values) >= _MIXED_ROWS and len(distinct) > _MIXED_VALUES and not plain:
-        outcome = replace(outcome, components=_COMPONENTS)
-    if transform and outcome.components > 1:  # Together they can still spread as far.
-        outcome = replace(outcome, max_sd=max(outcome.max_sd / 2, 2 * outcome.min_sd))
-    return outcome
-
-
-def _require_no_total(table: Table, name: str, values: Values) -> None:
-    """Refuse a last row that is the sum of the others: a total that no label gave away."""
-    present = np.flatnonzero(~np.isnan(values))
-    if table.kind != "typed" and len(present) > MIN_ROWS:
-        last, others = values[present[-1]], values[present[:-1]]
-        # Among rare counts, the last is often the sum of the few others by chance.
-        is_beyond = abs(last) > np.abs(others).max() and np.count_nonzero(others) >= MIN_ROWS
-        if is_beyond and math.isclose(last, others.sum(), rel_tol=1e-4):
-            complaint = "is the sum of the rows above it. Remove this row of totals."
-            raise table.fault(name, np.arange(len(values)) == present[-1], complaint)
-
-
-def _gaussian_outcome(
-    name: str, values: Values, step: float, written: NumberFormat, transform: AsinhTransform | None
-) -> NumberOutcome:
-    """Return the outcome with one Gaussian, whose noise is bounded by the grid and the range."""
-    if values.std() < _FINEST:
-        raise InputError(
-            f"the values of {quoted(name)} differ by less than {_FINEST:g}, which is too little to "
-            "compute with. Rescale them."
-        )
-    finest_step, extremes = step, (float(values.min()), float(values.max()))
-    if transform:
-        finest_step *= transform.log_jacobian(torch.tensor(values)).min().exp().item()
-        values = transform.forward(torch.tensor(values)).numpy()
-    sd, half_range = float(values.std()), float(np.ptp(values)) / 2
-    # The second floor is about what float32 resolves of a standardised value.
-    min_sd = max(finest_step / math.sqrt(12), 1e-4 * sd)
-    return NumberOutcome(
-        name=name,
-        mean=float(values.mean()),
-        sd=sd,
-        min_sd=min_sd,
-        # No sd exceeds half the range. Under a transform, even that would make the mean explode.
-        max_sd=max(min(half_range, 1.2 * sd), 2 * min_sd) if transform else half_range,
-        step=min(step, torch.finfo(torch.float32).max),  # The dither is made in float32.
-        extremes=extremes,
-        max_abs=float(np.abs(values).max()),
-        number_format=written,
-        transform=transform,
-    )
-
-
-def _choose_transform(values: Values, step: float) -> AsinhTransform | None:
-    """Return the asinh transform that makes the values most Gaussian, if it gains enough.
-
-    It is centred on 0 if the values keep to one side of it, and otherwise on their median.
-    """
-    sample = torch.tensor(np.sort(values)[:: max(1, len(values) // 20_000)])
-    centre = 0.0 if values.min() >= 0 or values.max() <= 0 else float(np.median(values))
-    offsets = np.abs(values - centre)
-    # Not so sharp that the few values nearest to the centre, or those at it, are flung far out.
-    nearest = float(np.quantile(offsets[offsets > 0], 0.25 if centre else 0.02))
-    sharpest = max(step, nearest, 3 * _FINEST)  # The search starts at a third of this.
-
-    def log_likelihood(transform: AsinhTransform) -> float:
-        log_jacobian = transform.log_jacobian(sample).mean()
-        return (log_jacobian - transform.forward(sample).std().log()).item()
-
-    powers = range(-(not centre), 8)
-    best = max((AsinhTransform(centre, sharpest * 3**p) for p in powers), key=log_likelihood)
-    return best if log_likelihood(best) + sample.std().log() > _MIN_TRANSFORM_GAIN else None
-
-
-def _learn_classes(table: Table, name: str, *, must_repeat: bool) -> ClassOutcome:
-    """Return the classes as they are first spelled, in numeric or else alphabetical order."""
-    column = table.column(name)
-    keys = labels.grouped(table, name, None)
-    column = column if table.raw(name).dtype == pl.Categorical else column.str.strip_chars()
-    present = keys != ""
-    first = keys.is_first_distinct() & present
-    spellings = dict(zip(keys.filter(first), column.filter(first), strict=True))
-    _require_variety(table, name, len(spellings))
-    if len(spellings) > min(MAX_CLASSES, max(2 if must_repeat else 20, present.sum() / 2)):
-        raise InputError(
-            f"{table.name}: {quoted(name)} has {len(spellings):,} different labels in "
-            f"{present.sum():,} rows, such as {quoted(next(iter(spellings.values())))}. Classes "
-            f"must repeat, and be no more than {MAX_CLASSES:,}; a quantity must be numbers."
-        )
-    try:
-        order = sorted(spellings, key=float)
-    except ValueError:
-        loose = dict(zip(spellings, labels.keys(pl.Series(list(spellings.values()))), strict=True))
-        order = sorted(spellings, key=lambda key: (loose[key], key))
-    return ClassOutcome(name=name, classes=tuple(spellings[key] for key in order))
-
-
-def _require_variety(table: Table, name: str, distinct: int) -> None:
-    if distinct < 2:
-        state = "has the same value in every row (letter case aside)" if distinct else "is empty"
-        raise InputError(f"{table.name}: {quoted(name)} {state}, so there is nothing to learn.")
+def _plausible(logs: Tensor) -> Tensor:
+    """Return the largest value that the draws, on the first axis, find plausible."""
+    centre = logs.mean(0)
+    return centre + _PLAUSIBLE_SDS * (logs - centre).square().mean(0).clamp_min(1e-20).sqrt()

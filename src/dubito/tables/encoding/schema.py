@@ -1,7 +1,7 @@
 """This module turns a whole table into tensors, the same way at fitting and ever after."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -18,8 +18,10 @@ from dubito.tables.encoding.features import CategoryFeature, DateFeature, Featur
 from dubito.tables.encoding.gaps import GapFiller, precision_of
 from dubito.tables.encoding.notices import about_labels, about_set_aside
 from dubito.tables.encoding.novelty import Novelty
-from dubito.tables.encoding.outcomes import ClassOutcome, Outcome, Task, learn_outcome
+from dubito.tables.encoding.observations import Observations, amounts, censored
+from dubito.tables.encoding.outcomes import ClassOutcome, Outcome
 from dubito.tables.encoding.point_masses import point_masses
+from dubito.tables.encoding.targets import Task, learn_outcome
 from dubito.tables.encoding.terms import TermMatrix
 from dubito.tables.limits import MIN_ROWS
 from dubito.tables.parsing.dates import DateFormat
@@ -41,6 +43,7 @@ class Encoding(Registered):
         set_aside: The name and the reason, for each column that is neither an input nor the target.
         design: The terms beside the network, whose columns follow the network's inputs.
         precision: Of the standardised numbers and dates, for filling new gaps.
+        weight, event: The columns that say how much each row counts, and whether it is complete.
     """
 
     features: tuple[Feature, ...]
@@ -51,6 +54,8 @@ class Encoding(Registered):
     set_aside: Sequence[tuple[str, str]] = ()
     design: Design | None = None
     precision: Tensor | None = field(default=None, compare=False, repr=False)
+    weight: str | None = None
+    event: str | None = None
 
     @classmethod
     def learn(
@@ -61,16 +66,17 @@ class Encoding(Registered):
         drop: Sequence[str] = (),
         keep: Sequence[str] = (),
         *,
-        group: str | None = None,
+        roles: Mapping[str, str] | None = None,
     ) -> tuple["Encoding", list[str]]:
         """Return the encoding of a training table, and notices of what is set aside or assumed.
 
-        The column `group` is read as labels, whatever it holds.
+        `roles` names columns. The "group" is read as labels, whatever it holds. The "weight", the
+        "event" and the "exposure" are no inputs.
         """
         target, dropped, forced = table.find(target), *({*map(table.find, n)} for n in (drop, keep))
         if target in dropped:
             raise InputError(f"{quoted(target)} is the target, so it cannot be dropped.")
-        outcome, notices = learn_outcome(table, target, task)
+        outcome, notices, roles = learn_outcome(table, target, task), list[str](), roles or {}
         usable = cls((), outcome).labelled(table)
         if len(usable) < MIN_ROWS:
             raise InputError(
@@ -78,18 +84,22 @@ class Encoding(Registered):
                 f"Fitting needs at least {MIN_ROWS}."
             )
         learnt: dict[str, Feature | str] = dict.fromkeys(sorted(dropped), "it was dropped")
-        others = [name for name in table.names if name != target and name not in dropped]
+        learnt |= {
+            roles[r]: f"it is the {r}" for r in ("weight", "event", "exposure") if r in roles
+        }
+        said = set(learnt)
+        others = [name for name in table.names if name != target and name not in said]
         targets = standardised_targets(outcome, usable)
         for name in others:
             try:
                 is_kept = name in forced or len(others) == 1
-                learn = learn_labels if name == group else learn_feature
+                learn = learn_labels if name == roles.get("group") else learn_feature
                 learnt[name] = learn(usable, name, targets, keep=is_kept)
             except InputError as error:
                 raise InputError(f"{error} To do without the column, use --drop.") from None
         features = tuple(feature for feature in learnt.values() if not isinstance(feature, str))
         set_aside = tuple((name, why) for name, why in learnt.items() if isinstance(why, str))
-        notices += about_set_aside([pair for pair in set_aside if pair[0] not in dropped])
+        notices += about_set_aside([pair for pair in set_aside if pair[0] not in said])
         if not features:
             problem = f"{table.name} has no column to predict {quoted(target)} from."
             raise InputError(" ".join([problem, *notices[:3]]))
@@ -97,7 +107,11 @@ class Encoding(Registered):
             if isinstance(column, CategoryFeature | ClassOutcome):
                 notices += about_labels(usable, column)
         encoding = cls(features, outcome, tuple(table.names), table.has_headings, None, set_aside)
-        return encoding._with_point_masses(usable), [*table.notices, *notices]
+        encoding = encoding._with_point_masses(usable)
+        return replace(encoding, weight=roles.get("weight"), event=roles.get("event")), [
+            *table.notices,
+            *notices,
+        ]
 
     def _with_point_masses(self, table: Table) -> "Encoding":
         table = table.rows(slice(None, None, -(-len(table) // _SAMPLE_ROWS)))
@@ -114,7 +128,9 @@ class Encoding(Registered):
         """Add what needs all the columns at once: the novelty test, and how to fill gaps."""
         values, columns = values[:: -(-len(values) // _SAMPLE_ROWS)], []
         for feature, place, column in zip(self.features, self.places, values.T, strict=True):
-            if isinstance(feature, NumberFeature) and not feature.time_input:
+            if isinstance(feature, NumberFeature) and not (
+                feature.time_input or feature.is_exposure
+            ):
                 # An indicator is far from Gaussian, and its rare value is no novelty.
                 is_quantity = ((column != 0) & (column != 1) & ~column.isnan()).any()
                 columns += [place.start] * bool(is_quantity)
@@ -124,13 +140,17 @@ class Encoding(Registered):
         return replace(self, novelty=novelty, precision=precision_of(self.features, values))
 
     def without_reading(self, name: str) -> "Encoding":
-        """Return the encoding for rows that lack this column of labels, and so have new ones."""
+        """Return the encoding for rows that lack this column of weights, or of labels.
+
+        Their labels then count as new.
+        """
         features = (
             replace(f, is_read=False) if f.name == name and isinstance(f, CategoryFeature) else f
             for f in self.features
         )
         columns = tuple(column for column in self.columns if column != name)
-        return replace(self, features=tuple(features), columns=columns)
+        set_aside = tuple(pair for pair in self.set_aside if pair[0] != name)
+        return replace(self, features=tuple(features), columns=columns, set_aside=set_aside)
 
     def up_to(self, values: Tensor) -> "Encoding":
         """Return the encoding for a fit whose time runs only as far as it does in these rows."""
@@ -226,6 +246,29 @@ class Encoding(Registered):
         """Return the rows that have a target."""
         present = np.flatnonzero(self.outcome.present(table))
         return table if len(present) == len(table) else table.rows(present)
+
+    def observations(self, table: Table, exposure: str | None = None) -> Observations:
+        """Return the targets of rows that have one. If they lack the weights, all count alike."""
+        targets, weights, exposures = self.outcome.targets(table), None, None
+        if self.weight is not None and key_of(self.weight) in map(key_of, table.names):
+            weights = amounts(table, self.weight, "weight")
+        if self.exposure is not None:
+            exposure = self.features[self.exposure].name
+        if exposure is not None:
+            exposures = amounts(table, exposure, "exposure")
+            if (is_impossible := (exposures == 0) & (targets > 0)).any():
+                complaint = (
+                    f"leaves no room for a count, and {quoted(self.outcome.name)} is above 0."
+                )
+                raise table.fault(exposure, is_impossible.numpy(), complaint)
+        is_censored = None if self.event is None else censored(table, self.event)
+        return Observations(targets, weights, is_censored, exposures)
+
+    @cached_property
+    def exposure(self) -> int | None:
+        """Return the index of the feature that multiplies a count's mean, if there is one."""
+        marked = (i for i, f in enumerate(self.features) if getattr(f, "is_exposure", False))
+        return next(marked, None)
 
     def values(self, table: Table) -> Tensor:
         """Return `(rows, features)` in float64: numbers, days since 1970, and labels' codes."""

@@ -2,4 +2,9 @@
 
 from dubito.tables.linear.matrix import Matrix
 from dubito.tables.linear.mixed import MixedModel
-from dubito.tables.linear.regression import regress, training_inputs, with_recent_noise
+from dubito.tables.linear.regression import (
+    likelihood_of,
+    regress,
+    training_inputs,
+    with_recent_noise,
+)

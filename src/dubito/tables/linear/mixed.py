@@ -1,8 +1,9 @@
 """A mixed model is linear in its coefficients, and infers the sd of each family of them.
 
 The sds maximise the evidence, by MacKay's fixed point τ² = Σw²/γ, in which γ counts the family's
-coefficients that the data determine. For classes the posterior is the best Gaussian
-in the variational sense, since Laplace's is far too wide where the classes are nearly separable.
+coefficients that the data determine. For classes and counts the posterior is the best Gaussian
+in the variational sense. Laplace's is far too wide where classes are nearly separable, and its mean
+count is too large.
 """
 
 import math
@@ -13,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dubito.tables.encoding.design import INTERCEPT
+from dubito.tables.linear.likelihoods import Exact, RowLikelihood
 from dubito.tables.linear.matrix import Array, Factor, Matrix
 from dubito.tables.linear.noise import balanced
 
@@ -24,8 +26,10 @@ _PULL_FROM_ZERO = 0.5
 #: The search ends once no log sd moves by this share of its standard error.
 _TOLERANCE, _MAX_ROUNDS = 0.05, 60
 _MAX_CG_STEPS = 100
-#: Means over the Gaussian take so many draws. Beyond so many logits in all, the mode serves.
-_DRAWS, _MAX_LOGITS = 16, 2**22
+#: Means over the Gaussian take at most so many draws, or as many as make so many outputs.
+_MAX_DRAWS, _OUTPUTS = 16, 2**19
+#: The noise is found from differences over this step in its logarithm, and is at most this.
+_NOISE_STEP, _MAX_NOISE_SD = 0.05, 100.0
 #: With fewer degrees of freedom than this, the noise would have no finite variance.
 _MIN_FREEDOM = 3
 
@@ -49,12 +53,13 @@ class _RowSpace(NamedTuple):
 
 @dataclass(frozen=True)
 class MixedModel:
-    """This is a fitted mixed model, for standardised numbers or for the logits of classes.
+    """This is a fitted mixed model, for standardised numbers, log means or logits.
 
     Attributes:
         mean: The coefficients, `(size, locations)`. Two classes have one location.
         sds, determined: Each family's prior sd, and its γ.
-        noise_sd, freedom: For numbers, the noise and the degrees of freedom that are left for it.
+        noise_sd, freedom: The noise, and the degrees of freedom that are left for it. They are
+            infinite where the coefficients' errors do not grow with the noise.
         is_informed: A mask of the coefficients that some row depends on.
         volatility: Equally likely factors on the noise, where it changes over time.
     """
@@ -75,14 +80,12 @@ class MixedModel:
     def fit(
         matrix: Matrix,
         families: NDArray[np.int64],
-        targets: NDArray[np.generic],
+        likelihood: RowLikelihood,
         *,
-        classes: int = 0,
         min_noise_sd: float = 1e-4,
         guess: Guess = PLAIN_GUESS,
     ) -> "MixedModel":
-        """Fit to numbers, or to the indices of so many classes."""
-        settings = targets, classes, min_noise_sd, guess
+        settings = likelihood, min_noise_sd, guess
         rows, width = matrix.dense.shape
         widest = np.flatnonzero(families[:width] == np.bincount(families[:width]).argmax())
         if len(widest) <= 1.5 * rows:
@@ -102,7 +105,7 @@ class MixedModel:
         from scipy.special import chdtri
 
         ratios, space = np.ones(count), self.row_space
-        if self.noise_sd:
+        if math.isfinite(self.freedom):
             pairs, freedom = -(-count // 2), max(_MIN_FREEDOM, self.freedom)
             squares = chdtri(freedom, rng.permutation(np.arange(pairs) + 0.5) / pairs)
             ratios = np.sqrt(freedom / squares) * np.resize(self.volatility, pairs)
@@ -132,18 +135,6 @@ class MixedModel:
         return result
 
 
-def probabilities(logits: Array) -> Array:
-    """Return each location's probability. A single one is that of the second class."""
-    from scipy.special import expit, softmax
-
-    return expit(logits) if logits.shape[-1] == 1 else softmax(logits, axis=-1)
-
-
-def indicators(targets: NDArray[np.generic], classes: int) -> Array:
-    """Return what `probabilities` should have been."""
-    return (targets[:, None] == np.arange(classes == 2, classes)).astype(float)
-
-
 class _Search:
     """A search alternates between a Newton step for the coefficients and an update of the sds."""
 
@@ -151,29 +142,25 @@ class _Search:
         self,
         matrix: Matrix,
         families: NDArray[np.int64],
-        targets: NDArray[np.generic],
-        classes: int,
+        likelihood: RowLikelihood,
         min_noise_sd: float,
         guess: Guess,
     ) -> None:
-        self.matrix, self.families, self.is_classes = matrix, families, classes > 0
-        self.targets = indicators(targets, classes) if classes else targets.astype(float)[:, None]
-        self.mean = np.zeros((matrix.size, self.targets.shape[1]))
+        self.matrix, self.families, self.likelihood = matrix, families, likelihood
+        self.mean = np.zeros((matrix.size, likelihood.locations))
+        self.mean[0] = likelihood.intercept()
         self.sds = np.full(families.max() + 1, _INITIAL_SD)
         self.sds[-1], self.sds[INTERCEPT] = guess.last_sd, _INTERCEPT_SD
-        self.noise_sd, self.min_noise_sd = 0.0 if classes else guess.noise_sd, min_noise_sd
-        if classes:
-            shares = (np.bincount(targets.astype(int), minlength=classes) + 0.5) / len(targets)
-            logs = np.log(shares)
-            self.mean[0] = logs[1] - logs[0] if classes == 2 else logs - logs.mean()
+        self.noise_sd, self.min_noise_sd = guess.noise_sd * likelihood.has_noise, min_noise_sd
         self.outputs = matrix.times(self.mean)
-        #: For classes, what the draws add to the outputs, and the rows' mean curvatures.
-        self.offsets, self.weights = np.zeros((1, 1, 1)), np.zeros(0)
+        #: What the draws add to the outputs, and the rows' curvatures.
+        self.offsets, self.curvature = np.zeros((1, 1, 1)), np.zeros(0)
         self.noise = None
-        if classes and _DRAWS * max(self.outputs.size, self.mean.size) <= _MAX_LOGITS:
-            noise = balanced(self.mean.size, _DRAWS, np.random.default_rng(0))
-            self.noise = noise.reshape(-1, matrix.size, _DRAWS)
-        self.gram = None if classes else matrix.gram(np.ones(len(targets)))
+        if likelihood.is_skewed:
+            pairs = min(_MAX_DRAWS, _OUTPUTS // max(self.outputs.size, self.mean.size)) // 2
+            noise = balanced(self.mean.size, 2 * max(1, pairs), np.random.default_rng(0))
+            self.noise = noise.reshape(likelihood.locations, matrix.size, -1)
+        self.gram = matrix.gram(likelihood.weights[:, 0]) if type(likelihood) is Exact else None
 
     @property
     def precisions(self) -> Array:
@@ -184,11 +171,12 @@ class _Search:
             factors, gain = self._newton_step()
             shares = sum(1 - factor.variances() * self.precisions for factor in factors)
             determined = np.bincount(self.families, shares, len(self.sds)).clip(0)
-            freedom = len(self.targets) - determined.sum()
-            sds, noise_sd = self._next_sds(determined, freedom)
+            freedom = self.curvature.sum() * self.noise_sd**2 - determined.sum()
+            sds, noise_sd = self._next_sds(determined), self._next_noise(determined.sum(), freedom)
             moves = abs(np.log(sds / self.sds)) * np.sqrt(determined.clip(0.25, 25))
+            tolerance = _TOLERANCE / (5 if self.gram else 20)
             is_settled = moves.max() < _TOLERANCE and math.isclose(
-                noise_sd, self.noise_sd, rel_tol=_TOLERANCE / 5
+                noise_sd, self.noise_sd, rel_tol=tolerance, abs_tol=1e-3 * (self.noise is not None)
             )
             if (is_settled and gain < 0.05 * self.mean.shape[1]) or index == _MAX_ROUNDS - 1:
                 break
@@ -196,7 +184,8 @@ class _Search:
             if self.noise is not None:
                 draws = [f.draw(noise) for f, noise in zip(factors, self.noise, strict=True)]
                 offsets = self.matrix.times(np.stack(draws, 2).reshape(self.matrix.size, -1))
-                self.offsets = offsets.reshape(len(offsets), _DRAWS, -1).swapaxes(0, 1).copy()
+                offsets = offsets.reshape(len(offsets), -1, len(factors))
+                self.offsets = offsets.swapaxes(0, 1).copy()
         volume = sum(np.log(self.precisions).sum() - f.log_determinant for f in factors) / 2
         volume += determined.sum() / 2 * (self.noise is not None)
         return MixedModel(
@@ -205,84 +194,83 @@ class _Search:
             self.sds,
             determined,
             self.noise_sd,
-            freedom,
+            freedom if self.likelihood.has_scale else math.inf,
             self._log_joint(self.outputs, self.mean) + volume,
             self.matrix.is_informed,
             factors,
         )
 
-    def _next_sds(self, determined: Array, freedom: float) -> tuple[Array, float]:
+    def _next_sds(self, determined: Array) -> Array:
         squares = np.bincount(self.families, np.square(self.mean).sum(1), len(self.sds))
         sds = np.sqrt((squares + _PULL_FROM_ZERO * self.sds**2) / determined.clip(1e-9))
         sds = sds.clip(self.sds / 10, 3 * self.sds)
-        sds = sds.clip(_MIN_SD, _MAX_LOGIT_SD if self.is_classes else _MAX_SD)
+        sds = sds.clip(_MIN_SD, _MAX_SD if self.likelihood.has_scale else _MAX_LOGIT_SD)
         # A family that the rows cannot inform at all would be pulled up for ever.
-        sds = np.where(
-            (determined < 2 * _PULL_FROM_ZERO) & (sds > 1), sds.clip(max=self.sds.clip(1)), sds
-        )
+        sds = np.where(determined < 2 * _PULL_FROM_ZERO, sds.clip(max=self.sds.clip(1)), sds)
         sds[INTERCEPT] = _INTERCEPT_SD
-        if self.is_classes:
-            return sds, 0.0
-        errors = np.square(self.targets - self.outputs).sum() + _PULL_FROM_ZERO * self.noise_sd**2
-        noise_sd = math.sqrt(errors / max(freedom, _PULL_FROM_ZERO / 2))
-        return sds, max(noise_sd, self.min_noise_sd, self.noise_sd / 10)
+        return sds
+
+    def _next_noise(self, determined: float, freedom: float) -> float:
+        """Return the noise's own fixed point if it is Gaussian, and otherwise a Newton step."""
+        likelihood, noise = self.likelihood, self.noise_sd
+        if not likelihood.has_noise:
+            return 0.0
+        if self.gram is not None:
+            errors = (likelihood.weights * np.square(likelihood.targets - self.outputs)).sum()
+            best = math.sqrt(
+                (errors + _PULL_FROM_ZERO * noise**2) / max(freedom, _PULL_FROM_ZERO / 2)
+            )
+            return max(best, self.min_noise_sd, noise / 10)
+        outputs, steps = self.outputs + self.offsets, np.array([-1, 0, 1]) * _NOISE_STEP
+        below, here, above = (likelihood.value(outputs, noise * math.exp(step)) for step in steps)
+        # Without draws, γ stands for the errors of the outputs.
+        slope = (above - below) / (2 * _NOISE_STEP) + _PULL_FROM_ZERO
+        slope += determined * (self.noise is None)
+        curvature = max((2 * here - above - below) / _NOISE_STEP**2, abs(slope), 1e-9)
+        return float(np.clip(noise * math.exp(slope / curvature), self.min_noise_sd, _MAX_NOISE_SD))
 
     def _log_joint(self, outputs: Array, mean: Array) -> float:
         """Return the log likelihood and the log prior, without the prior's constant."""
-        if not self.is_classes:
-            errors = np.square(self.targets - outputs).sum() / self.noise_sd**2
-            fit = -(errors + len(outputs) * math.log(2 * math.pi * self.noise_sd**2)) / 2
-        else:
-            logits = outputs + self.offsets
-            largest = logits.max(-1, keepdims=True).clip(0 if mean.shape[1] == 1 else None)
-            totals = np.exp(logits - largest).sum(-1, keepdims=True)
-            totals += np.exp(-largest) if mean.shape[1] == 1 else 0
-            fit = (self.targets * outputs).sum() - (largest + np.log(totals)).mean(0).sum()
-        return float(fit - self.precisions @ np.square(mean).sum(1) / 2)
+        fit = self.likelihood.value(outputs + self.offsets, self.noise_sd)
+        return fit - float(self.precisions @ np.square(mean).sum(1)) / 2
 
     def _newton_step(self) -> tuple[list[Factor], float]:
-        """Step towards the mode, and return each location's factor and what classes gained."""
+        """Step towards the mode, and return each location's factor and what the step gained."""
         matrix, precisions = self.matrix, self.precisions
+        rows = self.likelihood.derivatives(self.outputs + self.offsets, self.noise_sd)
+        # Undamped, wide draws and narrow ones would take turns.
+        is_damped = self.noise is not None and len(self.curvature)
+        self.curvature = (rows.curvature + self.curvature) / 2 if is_damped else rows.curvature
         if self.gram is None:
-            drawn, scale = probabilities(self.outputs + self.offsets), 1.0
-            chances, weights = drawn.mean(0), (drawn * (1 - drawn)).mean(0)
-            # Each of K logits has its own factor, though only their K - 1 differences matter.
-            weights *= len(weights.T) / max(1, len(weights.T) - 1)
-            # Undamped, wide draws and narrow ones would take turns.
-            is_damped = self.noise is not None and len(self.weights)
-            self.weights = (weights + self.weights) / 2 if is_damped else weights
-            grams = [matrix.gram(column) for column in self.weights.T]
+            grams = (matrix.gram(self.curvature[:, k]) for k in range(self.mean.shape[1]))
+            factors = [Factor(matrix.blocks, gram, 1, precisions) for gram in grams]
         else:
-            chances, scale, grams = self.outputs, self.noise_sd**-2, [self.gram]
-        factors = [Factor(matrix.blocks, gram, scale, precisions) for gram in grams]
+            factors = [Factor(matrix.blocks, self.gram, self.noise_sd**-2, precisions)]
 
-        def curvature(vector: Array) -> Array:
-            change = scale * matrix.times(vector)
-            if self.is_classes:
-                means = np.einsum("srk,rk->sr", drawn, change) / len(drawn)
-                change = chances * change - np.einsum("srk,sr->rk", drawn, means)
+        def curved(vector: Array) -> Array:
+            change = matrix.times(vector)
+            change = rows.product(change) if rows.product else rows.curvature * change
             return matrix.transposed_times(change) + precisions[:, None] * vector
 
         def solve(vector: Array) -> Array:
             return np.stack([f.solve(v) for f, v in zip(factors, vector.T, strict=True)], 1)
 
-        gradient = matrix.transposed_times(scale * (self.targets - chances))
-        gradient -= precisions[:, None] * self.mean
+        gradient = matrix.transposed_times(rows.gradient) - precisions[:, None] * self.mean
         step = direction = solve(gradient)
         if len(factors) > 1 or len(matrix.blocks) > 1:  # The factors precondition CG.
             step, size = 0 * step, (gradient * step).sum()
-            enough = max(1e-3, 1e-3 * size if self.is_classes else 1e-5 * size)
+            enough = max(1e-3, (1e-5 if self.gram else 1e-3) * size)
             for _ in range(_MAX_CG_STEPS):
                 if size < enough:
                     break
-                image = curvature(direction)
+                image = curved(direction)
                 length = size / (direction * image).sum()
                 step, gradient = step + length * direction, gradient - length * image
                 solved = solve(gradient)
                 size, before = (gradient * solved).sum(), size
                 direction = solved + size / before * direction
         change, gain = matrix.times(step), 0.0
-        if self.is_classes:
+        if self.gram is None:
             start = self._log_joint(self.outputs, self.mean)
             for _ in range(20):
                 if (gain := self._log_joint(self.outputs + change, self.mean + step) - start) >= 0:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from dubito.data import Batch
 from dubito.exact import RBF, kernel_evidence
 from dubito.tables.encoding import CategoryFeature, Encoding, NumberOutcome
 from dubito.tables.encoding.bases import FourierFeatures, Line, Lines
@@ -15,6 +16,8 @@ from dubito.tables.linear.mixed import Guess
 
 #: Tuning takes the cube of the rows, and beyond so many the network is as good.
 _MAX_ROWS, _MAX_COLUMNS = 400, 20
+#: It takes every target as exact, so at most this share may be intervals.
+_MAX_INTERVALS = 0.05
 #: The waves must far outnumber the rows, or the process is sure where it has seen nothing.
 _WAVES_PER_ROW, _MIN_WAVES, _MAX_WAVES = 4, 256, 1024
 
@@ -49,16 +52,21 @@ class Curve(NamedTuple):
         return replace(encoding, design=design)
 
 
-def tuned(encoding: Encoding, values: Tensor, targets: Tensor) -> Curve | None:
-    """Tune a process to standardised targets, or return None for a table that it does not suit."""
+def tuned(encoding: Encoding, values: Tensor, batch: Batch) -> Curve | None:
+    """Tune a process to a batch's targets, or return None for a table that it does not suit."""
     outcome, design = encoding.outcome, encoding.design
     columns = [i for i, f in enumerate(encoding.features) if not isinstance(f, CategoryFeature)]
     is_small = len(values) <= _MAX_ROWS and 0 < len(columns) <= min(_MAX_COLUMNS, len(values) / 2)
     if not (is_small and isinstance(outcome, NumberOutcome) and design and design.time is None):
         return None
+    if batch.bounds is not None and (batch.bounds.diff() > 0).double().mean() > _MAX_INTERVALS:
+        return None
     lines = Lines(tuple(Line.of(values, column) for column in columns))
     kernel, floor = RBF(per_column=True), outcome.min_sd / outcome.sd
-    result = kernel_evidence.tuned(kernel, None, floor, lines(values), targets.double())
+    weights = None if batch.weights is None else batch.weights.double()
+    result = kernel_evidence.tuned(
+        kernel, None, floor, lines(values), batch.targets.double(), weights
+    )
     lengths = values.new_tensor(result.kernel.settings["length_scale"]).expand(len(columns))
     guess = Guess(math.sqrt(result.kernel.settings["variance"]), result.noise_sd)
     return Curve(lines, lengths, result.log_evidence, len(values), guess)

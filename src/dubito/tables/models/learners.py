@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from dubito import exact
+from dubito.data import Batch
 from dubito.errors import TrustWarning
 from dubito.inference import Problem
 from dubito.methods.ensemble.method import Ensemble
@@ -25,8 +26,7 @@ from dubito.tables.models.recipe import Recipe
 class PlainLearner:
     """A plain learner fits a network or a Gaussian process alone, each subset on any worker."""
 
-    inputs: Tensor
-    targets: Tensor
+    batch: Batch
     outcome: Outcome
     recipe: Recipe
     device: torch.device
@@ -60,19 +60,20 @@ class PlainLearner:
         assert self.recipe.network is not None
         return Problem.pose(
             [self.recipe.network.build(seed).to(self.device) for seed in run.seeds("start", 1)],
-            (self.inputs[rows], self.targets[rows]),
+            self.batch.take(rows),
             self.outcome.likelihood,
             prior=self.recipe.prior,
-            validation=None if stop is None else (self.inputs[stop], self.targets[stop]),
+            validation=None if stop is None else self.batch.take(stop),
         )
 
     def _process(self, rows: Tensor, run: Run) -> Posterior:
         assert isinstance(self.outcome, NumberOutcome)
-        inputs, floor = self.inputs[rows].to(self.device), self.outcome.min_sd / self.outcome.sd
+        batch = self.batch.take(rows)
+        inputs, floor = batch.inputs.args[0].to(self.device), self.outcome.min_sd / self.outcome.sd
         with warnings.catch_warnings(action="ignore", category=TrustWarning):  # The caller warns.
             kernel = exact.RBF(per_column=True)
             return exact.gaussian_process(
-                inputs, self.targets[rows], kernel=kernel, min_noise_sd=floor
+                inputs, batch.targets, kernel=kernel, min_noise_sd=floor, weights=batch.weights
             )
 
 

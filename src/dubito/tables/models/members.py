@@ -15,7 +15,7 @@ from torch import Tensor
 from dubito.network import Network
 from dubito.posterior import Draws, Empirical, NetworkPosterior
 from dubito.priors import DEFAULT_PRIOR
-from dubito.tables.encoding import Encoding, NumberOutcome
+from dubito.tables.encoding import ClassOutcome, CountOutcome, Encoding
 from dubito.tables.encoding.gaps import FILLINGS
 from dubito.tables.linear import MixedModel
 from dubito.tables.models.network import TableNetwork
@@ -81,14 +81,16 @@ def biases(encoding: Encoding, noise_sds: Tensor) -> Tensor:
     """Return the last layer's biases, `(draws, outputs)`, that give noise of these sds."""
     outcome = encoding.outcome
     result = torch.zeros(len(noise_sds), outcome.width)
-    if isinstance(outcome, NumberOutcome):
-        floor, count = outcome.min_sd / outcome.sd, outcome.components
+    if isinstance(outcome, CountOutcome):
+        result[:, 1] = -2 * noise_sds.log()
+    elif not isinstance(outcome, ClassOutcome):
+        floor, count = getattr(outcome.likelihood, "min_sd", 0), outcome.components
         variances = (noise_sds.square() - floor**2).clamp_min(floor**2 / 100)
         result[:, count : 2 * count] = variances.log()[:, None] / 2
     return result
 
 
-def shares(losses: Tensor, units: Tensor, repeats: Tensor) -> Tensor:
+def shares(losses: Tensor, units: Tensor, weights: Tensor) -> Tensor:
     """Return each member's chance of predicting best, given held-out NLLs `(rows, members)`.
 
     These are pseudo-BMA+ weights (Yao et al. 2018, https://arxiv.org/abs/1704.02030): the mean of
@@ -96,11 +98,11 @@ def shares(losses: Tensor, units: Tensor, repeats: Tensor) -> Tensor:
     """
     losses = losses.nan_to_num(1e30, 1e30)
     excess = (losses - losses.amin(1, keepdim=True)).clamp_max(_MAX_ROW_LOSS)
-    excess = excess * (repeats / repeats.double().mean())[:, None]
+    excess = excess * (weights / weights.double().mean())[:, None]
     codes = units.unique(return_inverse=True)[1] % _MAX_UNITS
     sums = excess.new_zeros(int(codes.max()) + 1, excess.shape[1]).index_add(0, codes, excess)
-    weights = torch.from_numpy(np.random.default_rng(0).dirichlet(np.ones(len(sums)), _SAMPLES))
-    return (-len(sums) * weights @ sums).softmax(1).mean(0)
+    samples = torch.from_numpy(np.random.default_rng(0).dirichlet(np.ones(len(sums)), _SAMPLES))
+    return (-len(sums) * samples @ sums).softmax(1).mean(0)
 
 
 def counts_of(weights: Tensor, draws: int) -> list[int]:
@@ -122,7 +124,7 @@ def mixture(
         (encoding.width, *(sampled.network.widths[1:-1] if sampled else ()), outcome.width),
         getattr(outcome, "components", 1),
         terms=(layout.dense, layout.look_ups, len(layout.families)),
-        is_classes=not isinstance(outcome, NumberOutcome),
+        is_classes=isinstance(outcome, ClassOutcome),
     )
     network, rng = Network(blueprint.build().to(device)), np.random.default_rng(seed)
     weights, start = torch.zeros(sum(counts), network.layout.size), 0

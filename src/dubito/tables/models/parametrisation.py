@@ -16,7 +16,7 @@ from torch import Tensor
 
 from dubito.network.additive import AdditiveNetwork
 from dubito.priors import Normal
-from dubito.tables.encoding import Encoding, NumberOutcome
+from dubito.tables.encoding import ClassOutcome, Encoding
 from dubito.tables.encoding.design import INPUTS, INTERCEPT
 from dubito.tables.linear import MixedModel
 from dubito.tables.linear.noise import balanced
@@ -116,7 +116,7 @@ class Parametrisation:
         is_reset[:size] = self._scale_of == 2
         is_reset[module.layer_weights + len(self._dense) * self._locations.width : size] = True
         outcome = self._encoding.outcome
-        if isinstance(outcome, NumberOutcome):
+        if not isinstance(outcome, ClassOutcome):
             is_reset[
                 module.layer_weights - outcome.width + outcome.components : module.layer_weights
             ] = True
@@ -151,7 +151,7 @@ class Parametrisation:
         scale_of = [torch.zeros_like(factor, dtype=torch.long) for factor in factors]
         factors[0] *= relevance
         outcome = self._encoding.outcome
-        means = outcome.components if isinstance(outcome, NumberOutcome) else outcome.width
+        means = outcome.width if isinstance(outcome, ClassOutcome) else outcome.components
         factors[-2][:means] = math.exp(-_LOCATION_SHRINKAGE * self._spread)
         factors[-2][means:] = math.exp(-_NOISE_SHRINKAGE * self._spread)
         scale_of[-2][:means], scale_of[-2][means:] = 1, 2

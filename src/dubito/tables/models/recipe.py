@@ -22,7 +22,7 @@ from dubito.methods.smc import SMC
 from dubito.methods.swag.method import SWA, SWAG
 from dubito.methods.vi.method import VI
 from dubito.priors import Normal
-from dubito.tables.encoding import Encoding, NumberOutcome
+from dubito.tables.encoding import ClassOutcome, Encoding
 from dubito.tables.models.network import TableNetwork
 from dubito.tables.models.relevance import INPUT_VARIANCE
 from dubito.tables.models.splits import FOLDS
@@ -112,7 +112,7 @@ class Recipe:
 
         docs/tables.md gives the resulting widths, priors and steps.
         """
-        is_number = isinstance(encoding.outcome, NumberOutcome)
+        is_number = not isinstance(encoding.outcome, ClassOutcome)
         method = cls.resolved(method, rows)
         if effort not in list(_EFFORTS):
             raise InputError(f"effort is {effort!r}. Choose from {list(_EFFORTS)}.")

@@ -1,5 +1,6 @@
 """This module samples a network together with the terms beside it, for all rows and each split."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -7,9 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from dubito.data import Batch
 from dubito.inference import FlatPrior, Problem, Target, train
 from dubito.posterior import Draws, NetworkPosterior
 from dubito.runtime import Run
+from dubito.tables.encoding.design import Design
 from dubito.tables.linear import training_inputs
 from dubito.tables.models import relevance
 from dubito.tables.models.learners import child_run
@@ -33,10 +36,10 @@ class Subset(NamedTuple):
 
 @dataclass(frozen=True)
 class Sampler:
-    """A sampler holds the rows' values, and their targets as the network takes them."""
+    """A sampler holds the rows' values, and the batch of their targets."""
 
     values: Tensor
-    targets: Tensor
+    batch: Batch
     recipe: Recipe
     device: torch.device
 
@@ -56,17 +59,20 @@ class Sampler:
         posteriors = two_parts(form, inputs, parts, run)
         return [self._member(s, form, p) for s, p in zip(subsets, posteriors, strict=True)]
 
-    @property
-    def _rows_worth(self) -> float:
-        """Return the number of rows, or for uneven classes as many even ones as tell as much."""
-        if self.targets.is_floating_point():
-            return len(self.targets)
-        shares = self.targets.bincount() / len(self.targets)
-        return len(self.targets) * min(1.0, 2 * (1 - shares.square().sum().item()))
+    def _rows_worth(self, design: Design | None) -> float:
+        """Return how many independent rows of numbers would tell about as much as these."""
+        targets, weights = self.batch.targets, self.batch.weights
+        rows = len(targets) if weights is None else weights.sum().item()
+        if design is not None and design.group is not None:
+            rows = math.sqrt(rows * len(self.values[:, design.group].unique()))
+        if targets.is_floating_point():
+            return rows
+        shares = targets.bincount(weights) / targets.bincount(weights).sum()
+        return rows * min(1.0, 2 * (1 - shares.square().sum().item())) or 1.0
 
     def _alone(self, subset: Subset, chains: int, run: Run) -> SampledMember:
         form, inputs = self._parametrised(subset)
-        problem = self._problem(form, inputs, self.targets[subset.rows], [subset] * chains, run)
+        problem = self._problem(form, inputs, self.batch.take(subset.rows), [subset] * chains, run)
         recipe = self.recipe
         method = recipe.streamed(0.5, chains) if recipe.is_streamed else recipe.on_folds(chains)
         return self._member(subset, form, method.fit(self._trained(form, problem, run), run))
@@ -77,7 +83,7 @@ class Sampler:
         """Let each chain sample one subset at first, and then go on from there with all rows."""
         recipe, each = self.recipe, self.recipe.chains // len(parts)
         by_chain = [part for part in parts for _ in range(each)]
-        problem = self._problem(form, inputs, self.targets, by_chain, run)
+        problem = self._problem(form, inputs, self.batch, by_chain, run)
         masks = torch.zeros(len(by_chain), problem.rows)
         for mask, part in zip(masks, by_chain, strict=True):
             mask[part.rows] = 1
@@ -97,10 +103,12 @@ class Sampler:
         """Run Adam and SGHMC on one subset at first, and then SGHMC on all rows."""
         recipe, (part,) = self.recipe, parts
         rows = part.rows if part.rows[-1] >= len(part.rows) else slice(len(part.rows))
-        problem = self._problem(form, inputs[rows], self.targets[rows], [part] * recipe.chains, run)
+        problem = self._problem(
+            form, inputs[rows], self.batch.take(rows), [part] * recipe.chains, run
+        )
         child = run.child("held out", label="1 of 2")
         first = recipe.streamed(0.4, recipe.chains).fit(self._trained(form, problem, child), child)
-        problem = self._problem(form, inputs, self.targets, [part], run)
+        problem = self._problem(form, inputs, self.batch, [part], run)
         problem, method = (
             replace(problem, starts=_last_draws(first)),
             recipe.streamed(0.6, recipe.chains),
@@ -113,22 +121,24 @@ class Sampler:
         assert network is not None
         inputs, scales = training_inputs(encoding, self.values[subset.rows]), None
         if self.recipe.is_screened:
-            scales = relevance.scales(inputs[:, : encoding.width], self.targets[subset.rows])
-        form = Parametrisation(encoding, network, subset.linear.model, self._rows_worth, scales)
+            scales = relevance.scales(inputs[:, : encoding.width], self.batch.targets[subset.rows])
+        form = Parametrisation(
+            encoding, network, subset.linear.model, self._rows_worth(encoding.design), scales
+        )
         return form, form.inputs(inputs)
 
     def _problem(
         self,
         form: Parametrisation,
         inputs: Tensor,
-        targets: Tensor,
+        batch: Batch,
         by_chain: Sequence[Subset],
         run: Run,
     ) -> Problem:
         pairs = zip(by_chain, run.seeds("start", len(by_chain)), strict=True)
         return Problem.pose(
             [form.start(subset.linear.model, seed).to(self.device) for subset, seed in pairs],
-            (inputs, targets),
+            batch.with_inputs(inputs),
             by_chain[0].linear.encoding.outcome.likelihood,
             prior=form.prior(self.recipe.prior, is_held=False),
             batch_size=BATCH_SIZE if self.recipe.is_streamed else None,

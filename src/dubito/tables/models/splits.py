@@ -67,7 +67,6 @@ class Splitter:
             places = _dealt(self.clusters, targets, generator)
             by_cluster = places.argsort(stable=True)
             edges = _between_clusters(edges, places[by_cluster].numpy())
-            # Within a fold the order is random, since minibatches are stretches of it.
             parts = by_cluster.tensor_split(edges)
             order = torch.cat([p[torch.randperm(len(p), generator=generator)] for p in parts])
         clusters, times = (None if t is None else t[order] for t in (self.clusters, self.times))

@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dubito.tables.encoding import CategoryFeature, ClassOutcome, Encoding
+from dubito.tables.encoding import CategoryFeature, ClassOutcome, Encoding, Observations
 from dubito.tables.encoding.design import Design, DesignMatrix, Effect
-from dubito.tables.linear import Matrix, MixedModel, mixed, regress, training_inputs
+from dubito.tables.linear import Matrix, MixedModel, likelihood_of, regress, training_inputs
+from dubito.tables.linear.likelihoods import Exact
 from dubito.tables.linear.matrix import Array
 from dubito.tables.structure import timing
 from dubito.tables.structure.copies import Codes, codes_of
@@ -35,17 +36,23 @@ def pilot_rows(encoding: Encoding, rows: int) -> Tensor:
     return torch.randperm(rows, generator=torch.Generator().manual_seed(0))[:count].sort().values
 
 
-def residuals_of(encoding: Encoding, values: Tensor, targets: Tensor) -> Array:
-    """Return all rows' residuals under a pilot fit, for a number or for the commonest classes."""
-    rows, targets = pilot_rows(encoding, len(values)), encoding.outcome.for_network(targets)
-    inputs = training_inputs(encoding, values)
-    model = regress(encoding, inputs[rows], targets[rows])
-    outputs = Matrix.of(inputs, encoding.layout).times(model.mean)
-    if not isinstance(outcome := encoding.outcome, ClassOutcome):
-        return targets.numpy()[:, None] - outputs
-    truth = mixed.indicators(targets.numpy(), outcome.width)
-    commonest = np.argsort(-truth.sum(0), kind="stable")[: min(3, outcome.width - 1)]
-    return (truth - mixed.probabilities(outputs))[:, commonest]
+def residuals_of(encoding: Encoding, values: Tensor, observed: Observations) -> Array:
+    """Return all rows' residuals under a pilot fit, for a number or for the commonest classes.
+
+    They are the gradients of the rows' log-likelihoods, which any kind of target has.
+    """
+    outcome, rows = encoding.outcome, pilot_rows(encoding, len(values))
+    inputs, batch = (
+        training_inputs(encoding, values),
+        outcome.batch(observed)._replace(weights=None),
+    )
+    model = regress(encoding, inputs[rows], batch.take(rows))
+    outputs, likelihood = (
+        Matrix.of(inputs, encoding.layout).times(model.mean),
+        likelihood_of(outcome, batch),
+    )
+    commonest = np.argsort(-likelihood.targets.sum(0), kind="stable")[: min(3, outcome.width - 1)]
+    return likelihood.derivatives(outputs[None], model.noise_sd).gradient[:, commonest]
 
 
 def standardised(residuals: Array) -> Array:
@@ -120,7 +127,7 @@ class ResidualModels:
     def fit(self, effects: Sequence[Effect]) -> list[MixedModel]:
         """Return a model for each column of the residuals."""
         matrix, families = self._matrix(effects, self._values[self._rows])
-        return [MixedModel.fit(matrix, families, r) for r in self._residuals[self._rows].T]
+        return [MixedModel.fit(matrix, families, Exact(r)) for r in self._residuals[self._rows].T]
 
     def without_shared(self, effects: Sequence[Effect], models: Sequence[MixedModel]) -> Array:
         """Return all rows' residuals, less those of the fitted effects that have no label."""

@@ -7,7 +7,13 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from dubito.tables.encoding import CategoryFeature, DateFeature, Encoding, NumberFeature
+from dubito.tables.encoding import (
+    CategoryFeature,
+    DateFeature,
+    Encoding,
+    NumberFeature,
+    Observations,
+)
 from dubito.tables.encoding.bases import Line, Season
 from dubito.tables.encoding.columns import MANY_LABELS
 from dubito.tables.encoding.design import Design, Effect
@@ -45,7 +51,7 @@ class Search:
 
     encoding: Encoding
     values: Tensor
-    targets: Tensor
+    observed: Observations
 
     def run(self, time: int | None, group: int | None, *, is_independent: bool) -> Findings:
         """Find what is not given. Among independent rows, that is only their near copies."""
@@ -109,7 +115,7 @@ class Search:
 
     def _residuals(self, omitted: Sequence[int]) -> Array:
         encoding = replace(self.encoding, design=Design(omitted=tuple(omitted)))
-        return dependence.residuals_of(encoding, self.values, self.targets)
+        return dependence.residuals_of(encoding, self.values, self.observed)
 
     def _ranked(self, residuals: Array, columns: Sequence[int]) -> list[int]:
         """Return the columns whose values have effects, the strongest first."""
@@ -126,7 +132,7 @@ class Search:
 
     def _series(self, first: Sequence[int]) -> list[int]:
         """Return the labels that most set the target apart, after those that come `first`."""
-        targets = self.encoding.outcome.for_network(self.targets).double().numpy()[:, None]
+        targets = self.encoding.outcome.batch(self.observed).targets.double().numpy()[:, None]
 
         def left_over(column: int) -> float:
             codes = self._codes(column)

@@ -4,22 +4,23 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from dubito.distributions import AsinhTransform
 from dubito.tables.encoding import (
     CategoryFeature,
+    ClassOutcome,
     Encoding,
     Feature,
     NumberFeature,
     NumberOutcome,
+    Observations,
     Outcome,
 )
 from dubito.tables.encoding.bases import Line, Lines
 from dubito.tables.encoding.columns import MANY_LABELS
 from dubito.tables.encoding.design import Design, Effect
-from dubito.tables.encoding.outcomes import number_outcome
+from dubito.tables.encoding.targets import FEW_VALUES, transformed
 from dubito.tables.linear import MixedModel, regress, smooth, training_inputs
 from dubito.tables.structure import dependence, timing
 from dubito.tables.structure.discovery import Findings
@@ -38,7 +39,7 @@ _MIN_DETERMINED = 1.0
 _CLEARLY_BETTER, _MAX_DOUBTFUL = 9.0, 30
 
 
-def chosen(encoding: Encoding, values: Tensor, targets: Tensor, found: Findings) -> Encoding:
+def chosen(encoding: Encoding, values: Tensor, observed: Observations, found: Findings) -> Encoding:
     """Return the encoding with a design, and with what the network sees of each feature."""
     features = [_for_network(f, i, values, found) for i, f in enumerate(encoding.features)]
     if found.time is not None:
@@ -50,7 +51,7 @@ def chosen(encoding: Encoding, values: Tensor, targets: Tensor, found: Findings)
     encoding = replace(encoding, features=tuple(features))
     plain, doubtful = _lines(encoding, values, found.time)
     effects = [Effect((), i) for i, f in enumerate(features) if _is_looked_up(f, i, found)]
-    optional = _slopes(encoding, values, targets, found)
+    optional = _slopes(encoding, values, observed, found)
     if found.time is not None:
         trend = Line.of(values, found.time)
         effects += [
@@ -58,7 +59,7 @@ def chosen(encoding: Encoding, values: Tensor, targets: Tensor, found: Findings)
             *(Effect((s,)) for s in found.seasons),
         ]
         optional += timing.optional_effects(trend, found.seasons, found.series)
-    pilot = _Pilot(encoding, values, targets, Design(plain, (), found.time, found.group))
+    pilot = _Pilot(encoding, values, observed, Design(plain, (), found.time, found.group))
     optional = [effect for effect in optional if pilot.affords(effects, effect)]
     pilot.choose_scales([*effects, *optional], doubtful)
     if optional:
@@ -105,14 +106,16 @@ def _lines(
     return tuple(plain), doubtful
 
 
-def _slopes(encoding: Encoding, values: Tensor, targets: Tensor, found: Findings) -> list[Effect]:
+def _slopes(
+    encoding: Encoding, values: Tensor, observed: Observations, found: Findings
+) -> list[Effect]:
     """Return each group's own slope, on the inputs that go most with the target within groups."""
     if found.group is None:
         return []
     codes = values[:, found.group].unique(return_inverse=True)[1].numpy()
     if len(codes) < _ROWS_FOR_SLOPES * (codes.max() + 1):
         return []
-    outcome = encoding.outcome.for_network(targets).double().numpy()[:, None]
+    outcome = encoding.outcome.batch(observed).targets.double().numpy()[:, None]
     within, links = dependence.without_means(outcome, codes)[:, 0], dict[Line, float]()
     for index, feature in enumerate(encoding.features[:200]):
         if isinstance(feature, NumberFeature) and not (feature.time_input or feature.scale.knee):
@@ -126,11 +129,13 @@ def _slopes(encoding: Encoding, values: Tensor, targets: Tensor, found: Findings
 class _Pilot:
     """A pilot tries designs on all the rows, or on a sample of many."""
 
-    def __init__(self, encoding: Encoding, values: Tensor, targets: Tensor, design: Design) -> None:
-        self._encoding, self._design, self._all_targets = encoding, design, targets
+    def __init__(
+        self, encoding: Encoding, values: Tensor, observed: Observations, design: Design
+    ) -> None:
+        self._encoding, self._design, self._all = encoding, design, observed
         self.times = timing.distinct(values[:, design.time or 0].numpy())
         rows = dependence.pilot_rows(self.encoding_with([]), len(values))
-        self._values, self._targets = values[rows], targets[rows]
+        self._values, self._observed = values[rows], observed[rows]
 
     def encoding_with(self, effects: Sequence[Effect]) -> Encoding:
         design = replace(self._design, effects=tuple(effects))
@@ -140,15 +145,15 @@ class _Pilot:
         layout = self.encoding_with([*effects, effect]).layout
         sizes = [block.labels * block.width for block in layout.blocks if block.width > 1]
         locations = (
-            1 if isinstance(outcome := self._encoding.outcome, NumberOutcome) else outcome.width - 1
+            outcome.width - 1 if isinstance(outcome := self._encoding.outcome, ClassOutcome) else 1
         )
         return max([0, *sizes]) * max(layout.dense, 100) * locations <= _MAX_COUPLING
 
     def fit(self, effects: Sequence[Effect]) -> tuple[MixedModel, list[int]]:
         """Return the model with these effects, and the family of each."""
         encoding = self.encoding_with(effects)
-        targets = encoding.outcome.for_network(self._targets)
-        model = regress(encoding, training_inputs(encoding, self._values), targets)
+        batch = encoding.outcome.batch(self._observed)
+        model = regress(encoding, training_inputs(encoding, self._values), batch)
         return model, encoding.design_matrix.effect_families
 
     def choose_scales(self, effects: Sequence[Effect], doubtful: list[Line]) -> None:
@@ -173,8 +178,8 @@ class _Pilot:
     def _straight(self, effects: Sequence[Effect], lines: list[Line]) -> dict[Line, bool]:
         """Fit both forms of each column at once, and say where one of them is clearly needed."""
         both = self.encoding_with([Effect((Lines(tuple(lines)),)), *effects])
-        targets, layout = both.outcome.for_network(self._targets), both.layout
-        model = regress(both, training_inputs(both, self._values), targets)
+        batch, layout = both.outcome.batch(self._observed), both.layout
+        model = regress(both, training_inputs(both, self._values), batch)
         if model.row_space is not None:
             return {}
         variances = [factor.variances() for factor in model.factors]
@@ -186,27 +191,35 @@ class _Pilot:
         return {line: bool(gap > 0) for line, gap in gaps if abs(gap) > _CLEARLY_BETTER}
 
     def _outcomes(self) -> list[Outcome]:
-        """Return the target as it was learnt, as it is, and for a series as a logarithm."""
-        outcome = self._encoding.outcome
+        """Return the target as it was learnt, as it is, and under other transforms that may suit.
+
+        Those are a logarithm for a series or a duration, and one of the distance from a ceiling.
+        """
+        outcome, values = self._encoding.outcome, self._all.targets.numpy()
         if not isinstance(outcome, NumberOutcome):
             return [outcome]
-        transforms, least = [outcome.transform, None], outcome.extremes[0]
-        if self._design.time is not None and least > 0 and len(self._all_targets.unique()) > 12:
-            transforms.append(AsinhTransform(0.0, max(least / 10, outcome.step)))
-        values, written = self._all_targets.numpy(), outcome.number_format
-        choices = (
-            number_outcome(outcome.name, values, written, t) for t in dict.fromkeys(transforms)
-        )
-        return [replace(choice, extrapolates=True) for choice in choices]
+        transforms, least, high = [outcome.transform, None], outcome.extremes[0], outcome.bounds[1]
+        if len(np.unique(values)) > FEW_VALUES:
+            if self._design.time is not None and least > 0:
+                transforms.append(AsinhTransform(0.0, max(least / 10, outcome.step)))
+            if self._all.censored is not None and least >= 0:
+                knees = np.quantile(values[values > 0], [0.005, 0.05, 0.3])
+                transforms += [AsinhTransform(0.0, knee) for knee in knees.tolist()]
+            if np.isfinite(high):
+                knee = float(np.quantile(high - values[values < high], 0.1))
+                transforms.append(AsinhTransform(high, max(knee, outcome.step)))
+        return [transformed(outcome, self._all, each) for each in dict.fromkeys(transforms)]
 
     def _evidence(self, effects: Sequence[Effect]) -> float:
         """Return the log evidence in the target's own units, under a line or a smooth curve."""
         encoding = self.encoding_with(effects)
         outcome, evidence = encoding.outcome, self.fit(effects)[0].log_evidence
         assert isinstance(outcome, NumberOutcome)
-        if curve := smooth.tuned(encoding, self._values, outcome.for_network(self._targets)):
+        batch, targets = outcome.batch(self._observed), self._observed.targets
+        if curve := smooth.tuned(encoding, self._values, batch):
             evidence = max(evidence, curve.log_evidence)
-        slopes = (
-            outcome.transform.log_jacobian(self._targets) if outcome.transform else torch.zeros(1)
-        )
-        return evidence + slopes.sum().item() - len(self._targets) * np.log(outcome.sd)
+        slopes = outcome.transform.log_jacobian(targets) if outcome.transform else 0 * targets
+        slopes = (slopes - np.log(outcome.sd)) * (1 if batch.weights is None else batch.weights)
+        # An interval has the same probability on any scale.
+        is_exact = slice(None) if batch.bounds is None else batch.bounds[:, 0] == batch.bounds[:, 1]
+        return evidence + slopes[is_exact].sum().item()
