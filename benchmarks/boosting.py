@@ -18,8 +18,14 @@ PEERS = {"catboost": "CatBoost", "ngboost": "NGBoost"}
 def ours(options, name, index):
     train, test = tabular_data.load(options.data, name, index)
     kind = BayesianClassifier if name in tabular_data.CLASSES else BayesianRegressor
+    # The peers' scores are densities, and a count or a bound would get a probability.
+    free = (
+        {} if kind is BayesianClassifier else {"task": "regression", "min": -np.inf, "max": np.inf}
+    )
     started = time.perf_counter()
-    model = kind(options.method, random_state=index).fit(train.iloc[:, :-1], train.iloc[:, -1])
+    model = kind(options.method, random_state=index, **free).fit(
+        train.iloc[:, :-1], train.iloc[:, -1]
+    )
     seconds = time.perf_counter() - started
     doubts = [check.name for check in model.checks_ if check.verdict != "ok"]
     return db.evaluate(model.posterior_, test)["nll"], seconds, doubts

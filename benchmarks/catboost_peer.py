@@ -1,7 +1,8 @@
-"""CatBoost's side of structure.py: fits one CSV file, and prints its answers for another as JSON.
+"""CatBoost's side of a benchmark: fits one CSV file, and prints its answers for another as JSON.
 
 The target is the last column. It stops early on a fifth of the rows, and otherwise has its
-defaults. For a series those are the last fifth.
+defaults. For a series those are the last fifth. The kind "Poisson", "RMSE" or "Cox" names a loss,
+and gives predictions in place of scores.
 """
 
 import json
@@ -28,14 +29,15 @@ shared = {"iterations": 2000, "verbose": 0, "allow_writing_files": False, "cat_f
 if kind == "classes":
     model = catboost.CatBoostClassifier(thread_count=threads, **shared)
 else:
-    model = catboost.CatBoostRegressor(
-        loss_function="RMSEWithUncertainty", thread_count=threads, **shared
-    )
+    loss = "RMSEWithUncertainty" if kind in ("numbers", "series") else kind
+    model = catboost.CatBoostRegressor(loss_function=loss, thread_count=threads, **shared)
 model.fit(x.iloc[fit], y[fit], eval_set=(x.iloc[stop], y[stop]), early_stopping_rounds=100)
 seconds = time.process_time() - started
 if kind == "classes":
     nll = -np.log(model.predict_proba(x.iloc[new])[np.arange(len(new)), y[new]]).mean()
     print(json.dumps({"nll": nll, "seconds": seconds}))
+elif loss == kind:
+    print(json.dumps({"predictions": model.predict(x.iloc[new]).tolist()}))
 else:
     mean, variance = model.predict(x.iloc[new]).T
     errors = (y[new] - mean) ** 2

@@ -21,13 +21,17 @@ SPLITS = {
 }
 
 
+#: Published scores are densities, and a value at a bound would get a probability.
+FREE = {"task": "regression", "min": -np.inf, "max": np.inf}
+
+
 def run_split(folder: Path, name: str, index: int, options: argparse.Namespace) -> list[float]:
     table = read_table(table_path(folder, name))
     train, test = map(table.rows, split(folder, name, index, len(table)))
     settings = {"method": options.method, "effort": options.effort, "n_jobs": options.threads}
     with warnings.catch_warnings(action="ignore", category=db.TrustWarning):
         posterior = db.fit_table(
-            train, train.names[-1], task="regression", seed=index, progress=False, **settings
+            train, train.names[-1], seed=index, **FREE, progress=False, **settings
         )
     scores = db.evaluate(posterior, test)
     if options.verbose:

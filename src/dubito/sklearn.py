@@ -116,7 +116,8 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         for role in ("time", "group", "weight", "event", "exposure"):
             options[role] = _name(getattr(self, role, None), columns)
         for role, cells in beside.items():
-            if cells is not None:
+            # Groups of one row each are no groups.
+            if cells is not None and (role != "group" or len(set(np.ravel(cells))) != len(y)):
                 if options[role] is not None:
                     raise InputError(f"the setting {role} is given, so fit can take no other.")
                 if np.shape(cells := np.asarray(cells)) != y.shape:
@@ -127,7 +128,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         if beside["weight"] is not None and not np.any(beside["weight"]):
             raise InputError("every sample weight is zero, so there is nothing to learn from.")
         model = fit_table(columns | {target: y}, target, **options)
-        for role in (role for role, cells in beside.items() if cells is not None):
+        for role in (role for role in beside if options[role] == f"({role})"):
             model = replace(model, encoding=model.encoding.without_reading(f"({role})"))
         self.posterior_, self.scores_ = replace(model, held_out=None), model.scores
         self.checks_, self.notices_ = model.checks, model.notices

@@ -60,6 +60,11 @@ COMMANDS = {
     "table_stack": "compare --target price --method mclmc --method ensemble --method map",
     "table_headerless": "fit --target 7 --header 0 --method linear",
     "table_units": "fit --target score --method linear",
+    "table_terms": "fit --target price --time day --group floor --method linear",
+    "table_smooth": "fit --target bump --min 0 --max 1 --drop day --drop floor",
+    "table_counts": "fit --target visits --exposure floor",
+    "table_grades": "fit --target stars --task ordinal --method linear",
+    "table_censored": "fit --target price --event garden --method linear",
 }
 CALIBRATED_TABLES = {"table_calibrated": "table_default", "table_calibrated_sets": "table_dropout"}
 EXACT = [
@@ -135,6 +140,9 @@ def houses(rows, seed):
                 "day": str(datetime.date(2023, 1, 1) + datetime.timedelta(int(700 * uniform()))),
                 "score": round(score, 3),
                 "price": round(1000 * math.exp(score), 1),
+                "bump": round(math.exp(-((size + 0.2 * spread) ** 2)), 3),
+                "visits": int(floor * math.exp(score) / 10),
+                "stars": 1 + (score > 0) + (score > 1),
                 "grade": ["low", "mid", "high"][(score > 0) + (score > 1)],
             }
         )

@@ -164,7 +164,7 @@ class ClippedMixture(SteppedMixture):
 
     def clamped(self, values: Tensor) -> Tensor:
         low, high = (max(-LARGEST, min(LARGEST, end)) for end in (self.low, self.high))
-        return values.maximum(exact_constant(low, values)).minimum(exact_constant(high, values))
+        return values.clamp(*(exact_constant(end, values) for end in (low, high))).view_as(values)
 
     @property
     def mean(self) -> Tensor:

@@ -55,7 +55,7 @@ class Spread(NamedTuple):
 def series(model: TablePosterior, history: History) -> Series:
     """Average the rows over stretches of time, and forecast more such stretches.
 
-    Where several rows share a time, they may be people's, and each point holds at least five.
+    Rows that share a time or have other inputs may be people's, so each point then holds five.
     """
     encoding, (values, targets) = model.encoding, history
     column = encoding.design and encoding.design.time
@@ -64,7 +64,7 @@ def series(model: TablePosterior, history: History) -> Series:
     distinct, ranks, counts = values[:, column].unique(return_inverse=True, return_counts=True)
     others = [i for i, f in enumerate(encoding.features) if not getattr(f, "time_input", None)]
     gaps = distinct.diff()
-    is_one_series = counts.max() == 1 and (len(gaps) < 2 or gaps.median() < 1.2 * gaps.min())
+    is_one_series = counts.max() == 1 and not others
     least = 1 if is_one_series else ANONYMOUS_ROWS
     points = _stretches(counts.tolist(), max(least, -(-len(values) // _MAX_POINTS)))[ranks]
     of, classes = encoding.outcome.name, model.classes

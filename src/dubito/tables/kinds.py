@@ -27,6 +27,8 @@ from dubito.tables.table import Table, quoted
 _PILE_SHARE, _PILE_ROWS, _PILE_RATIO = 0.02, 5, 3
 #: Zero is a bound if the least value lies within so many sds of it.
 _REACH = 3
+#: Censored times end so many follow-ups after the longest. A mean would otherwise be all tail.
+_HORIZON = 9
 _PERCENTAGE = re.compile(r"(?i)percent|pct|perc\b|share|%")
 #: Counts with a larger median are as good as continuous, and a number's noise can take any shape.
 _MAX_COUNT_MEDIAN = 100
@@ -112,12 +114,14 @@ def for_a_series(outcome: Outcome, observed: Observations) -> Outcome:
     """Lift an upper bound that was guessed from the range alone, since a series may outgrow it."""
     if not isinstance(outcome, NumberOutcome) or outcome.declared[1] or _says_percent(outcome):
         return outcome
+    if observed.censored is not None:
+        return outcome
     if (observed.targets == outcome.bounds[1]).sum() >= _PILE_ROWS or outcome.bounds[1] == math.inf:
         return outcome
     return refitted(replace(outcome, bounds=(outcome.bounds[0], math.inf)), observed)
 
 
-def notices(outcome: Outcome) -> list[str]:
+def notices(outcome: Outcome, observed: Observations) -> list[str]:
     """Say what was guessed of the target's kind."""
     name = quoted(outcome.name)
     if isinstance(outcome, CountOutcome) and not outcome.is_declared:
@@ -129,6 +133,15 @@ def notices(outcome: Outcome) -> list[str]:
         ]
     if not isinstance(outcome, NumberOutcome):
         return []
+    if observed.censored is not None and not outcome.declared[1]:
+        beyond = (
+            f"No row has {name} beyond {outcome.extremes[1]:g}, so what is predicted there rests"
+        )
+        rest = notices(replace(outcome, declared=(outcome.declared[0], True)), observed)
+        return [
+            *rest,
+            f"{beyond} on the model alone. It ends at {outcome.bounds[1]:g}, or at --max.",
+        ]
     sides = zip(("below", "above"), outcome.bounds, outcome.declared, strict=True)
     limits = [
         f"{side} {end:g}" for side, end, is_given in sides if math.isfinite(end) and not is_given
@@ -163,7 +176,7 @@ def _guessed_bounds(outcome: NumberOutcome, observed: Observations) -> tuple[flo
     if 0 <= least < _REACH * sd or (least >= 0 and observed.censored is not None):
         low = 0.0
     if observed.censored is not None:  # A study's end makes a pile that is no bound.
-        return low, high
+        return low, greatest + _HORIZON * (greatest - min(0, least))
     if least >= 0 and greatest <= 1:
         low, high = 0.0, 1.0
     elif least >= 0 and greatest <= 100:

@@ -212,7 +212,11 @@ def _with_exposure(encoding: Encoding, table: Table, name: str) -> Encoding:
 
 def _about_target(encoding: Encoding, observed: Observations, roles: Roles) -> list[str]:
     """Return notices of what was guessed of the target, and of weights that claim other rows."""
-    outcome, rows, notices = encoding.outcome, len(observed), kinds.notices(encoding.outcome)
+    outcome, rows, notices = (
+        encoding.outcome,
+        len(observed),
+        kinds.notices(encoding.outcome, observed),
+    )
     count = len(observed.targets.unique())
     if (
         roles.task is None
@@ -252,7 +256,8 @@ def _index(encoding: Encoding, values: Tensor, role: str, name: str | None) -> i
     index = encoding.names.index(name)
     if role == "time" and isinstance(encoding.features[index], CategoryFeature):
         raise InputError(f"{problem} it holds labels. Give dates, such as 2024-03-01, or numbers.")
-    count = len(timing.distinct(values[:, index].numpy()))
+    count = len(timing.distinct(column := values[:, index].numpy()))
+    count += max(0, (column < 0).sum() - 1) * (role == "group")  # Labels that were not kept.
     if count < (least := timing.MIN_TIMES if role == "time" else FOLDS):
         raise InputError(f"{problem} it has {count} different values, and scoring needs {least}.")
     return index
@@ -282,7 +287,7 @@ def _about(found: Findings, encoding: Encoding, named: dict[str, str]) -> list[s
     if found.names:
         notices.append(
             f"The numbers in {listed([names[i] for i in found.names])} are taken as labels, since "
-            f"each has an effect of its own, unlike its neighbours'. {_WAY_OUT}"
+            f"they seem to name things, and not to measure them. {_WAY_OUT}"
         )
     if found.time is not None and "time" not in named:
         notices.append(

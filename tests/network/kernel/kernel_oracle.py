@@ -31,6 +31,7 @@ LIKELIHOODS = {
     "heteroscedastic": likelihoods.Heteroscedastic(),
     "bounded noise": likelihoods.Heteroscedastic(min_sd=0.4, max_sd=1.1),
     "mixture": likelihoods.GaussianMixture(min_sd=0.4, max_sd=1.1),
+    "counts": likelihoods.NegativeBinomial(),
     "bernoulli": likelihoods.Bernoulli(),
     "categorical": likelihoods.Categorical(),
 }
@@ -45,6 +46,10 @@ def written_out(name, outputs, y, log_noise):
         return -F.cross_entropy(outputs, y, reduction="none")
     if name == "bernoulli":
         return -(F.binary_cross_entropy_with_logits(outputs, y, reduction="none") * (y >= 0)).sum(1)
+    if name == "counts":
+        log_mean, log_size = outputs.chunk(2, dim=1)
+        counts = torch.distributions.NegativeBinomial(log_size.exp(), logits=log_mean - log_size)
+        return counts.log_prob(y).sum(1)
     if name == "mixture":
         mean, log_sd, logits = outputs.chunk(3, dim=1)
         parts = torch.distributions.Normal(mean, (log_sd.exp().clamp_max(1.1) ** 2 + 0.4**2).sqrt())
@@ -63,6 +68,8 @@ def build(variant, name, rows, widths, columns, activation=nn.SiLU, bias=True, c
     outputs, y = columns, torch.randn(rows, columns)
     if name in ("heteroscedastic", "bounded noise"):
         outputs = 2 * columns
+    if name == "counts":
+        outputs, y = 2 * columns, y.exp().floor()
     if name == "mixture":
         outputs, y = 3 * columns, y[:, :1]
     if name == "bernoulli":

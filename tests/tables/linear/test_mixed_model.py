@@ -9,6 +9,7 @@ import dubito as db
 from dubito.tables.encoding.bases import Drift
 from dubito.tables.encoding.design import Block
 from dubito.tables.linear import Matrix, MixedModel
+from dubito.tables.linear.likelihoods import Classes, Exact
 from dubito.tables.linear.matrix import Factor
 
 pytestmark = pytest.mark.filterwarnings("ignore::dubito.errors.TrustWarning")
@@ -44,7 +45,7 @@ def test_mean_covariance_and_evidence_match_dense_algebra(rows, dense, shapes):
     rng = np.random.default_rng(0)
     matrix, full, families = random_matrix(rng, rows, dense, shapes)
     y = 0.3 * full @ rng.normal(size=full.shape[1]) + 0.5 * rng.normal(size=rows)
-    model = MixedModel.fit(matrix, families, y)
+    model = MixedModel.fit(matrix, families, Exact(y))
     prior, noise = model.sds[families] ** 2, model.noise_sd**2
     covariance = np.linalg.inv(full.T @ full / noise + np.diag(1 / prior))
     assert model.mean[:, 0] == pytest.approx(covariance @ full.T @ y / noise, abs=1e-7)
@@ -63,7 +64,7 @@ def test_crossed_labels_get_their_exact_mean():
     rng = np.random.default_rng(0)
     matrix, full, families = random_matrix(rng, 600, 3, [(80, 1), (30, 2), (12, 1)])
     y = 0.5 * full @ rng.normal(size=full.shape[1]) + 0.5 * rng.normal(size=600)
-    model = MixedModel.fit(matrix, families, y)
+    model = MixedModel.fit(matrix, families, Exact(y))
     precision = full.T @ full / model.noise_sd**2 + np.diag(model.sds[families] ** -2.0)
     exact = np.linalg.solve(precision, full.T @ y / model.noise_sd**2)
     assert full @ model.mean[:, 0] == pytest.approx(full @ exact, abs=0.01)
@@ -76,7 +77,7 @@ def test_classes_match_a_long_chain(classes):
     rng = np.random.default_rng(0)
     matrix, full, families = random_matrix(rng, 120, 3, [])
     y = (2 * full @ rng.normal(size=(3, classes)) + rng.gumbel(size=(120, classes))).argmax(1)
-    model = MixedModel.fit(matrix, families, y, classes=classes)
+    model = MixedModel.fit(matrix, families, Classes(y, None, classes))
 
     def log_probs(coefficients):
         logits = torch.tensor(full) @ torch.as_tensor(coefficients).double()

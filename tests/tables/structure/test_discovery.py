@@ -5,7 +5,8 @@ from structured_tables import shop_sales, visits
 
 from dubito.errors import InputError
 from dubito.tables.io.reading import read_table
-from dubito.tables.preparation import Roles, prepare
+from dubito.tables.preparation import prepare
+from dubito.tables.roles import Roles
 
 
 def prepared(frame, **roles):
@@ -58,6 +59,30 @@ def test_whole_numbers_are_names_only_if_neighbours_differ():
     assert found(named, independent=True) == (None, None)
 
 
+def test_groups_are_found_behind_a_curve_in_their_slopes_and_among_few_people():
+    frame = visits(0, 40, 12, spread=0).rename(columns={"patient": "key"})
+    effects, (a, b) = frame["age"], np.random.default_rng(1).normal(size=(2, len(frame)))
+    noise, frame = 0.3 * (frame["y"] - frame["dose"]), frame[["key"]].assign(a=a, b=b)
+    assert found(frame.assign(y=10 * a * b + effects + noise)) == (None, "key")
+    assert found(frame.assign(y=a * effects + noise)) == (None, "key")
+    few = visits(0, 10, 20, name=int)
+    assert found(few.assign(patient=few["patient"].where(few.index > 0))) == (None, "patient")
+
+
+def test_drift_is_found_within_one_year_in_a_slope_and_in_eight_digits():
+    frame = shop_sales(0, 350, 1, drift=0).drop(columns="store")
+    trend, digits = np.linspace(-1.5, 1.5, 350), frame["date"].dt.strftime("%Y%m%d").astype(int)
+    assert found(frame.assign(sales=frame["sales"] + trend))[0] == "date"
+    assert found(frame.assign(sales=frame["sales"] + trend * frame["price"]))[0] == "date"
+    assert prepared(frame.assign(date=digits)).encoding.features[0].cycles == ("year", "week")
+
+
+def test_labels_with_few_rows_get_no_seasons_of_their_own():
+    frame = shop_sales(0, 800, 1)
+    frame["store"] = [f"u{i}" for i in np.random.default_rng(0).permutation(800) // 4]
+    assert [b.width for b in prepared(frame, group="store").encoding.layout.blocks] == [1]
+
+
 def test_groups_that_come_and_go_are_no_drift():
     def staggered(seed):
         frame = visits(seed).sort_values("patient")
@@ -74,10 +99,10 @@ def test_only_rows_with_continuous_values_are_copies():
     twice = prepared(pd.concat([measured, measured[:30]]))
     assert twice.repeats.tolist() == [2] * 30 + [1] * 70
     answers = pd.DataFrame(rng.integers(0, 3, (300, 3)), columns=list("aby"))
-    assert len(prepared(answers).targets) == 300
+    assert len(prepared(answers).observed) == 300
     # An experiment repeats its doses, and the outcomes differ.
     trials = pd.concat([measured[["a", "b"]]] * 5).assign(y=rng.random(500) < 0.3)
-    assert len((replicated := prepared(trials)).targets) == 500
+    assert len((replicated := prepared(trials)).observed) == 500
     assert replicated.clusters.max() == 99
 
 

@@ -74,6 +74,15 @@ def test_scores_are_those_of_new_groups(patients):
     assert patients.other_scores["shuffled"]["nll"] < 1.8
 
 
+def test_a_new_groups_density_is_smooth_where_the_noise_is_tiny():
+    frames = [visits(seed, 200, spread=100) for seed in (0, 1)]
+    model = db.fit_table(frames[0], "y", method="linear")
+    best = np.log(100 * np.sqrt(2 * np.pi * np.e))
+    assert [model.scores["nll"], db.evaluate(model, frames[1])["nll"]] == pytest.approx(
+        [best] * 2, abs=0.15
+    )
+
+
 def test_rows_of_one_new_group_err_together_and_of_two_apart(patients):
     rows = {"patient": ["new", "new", "other", "third"], "age": [0.0] * 4, "dose": [0.0] * 4}
     samples = patients.predict(rows).sample(4000)

@@ -60,18 +60,19 @@ class Lines(Registered):
 
 @dataclass(frozen=True)
 class Season(Registered):
-    """A season is a Fourier series in time, whose k-th harmonic has an sd of 1/k."""
+    """A season is a Fourier series in time, whose k-th harmonic has an sd of 1/k^decay."""
 
     column: int
     period: float
     harmonics: int
+    decay: float = 1.0
 
     @property
     def width(self) -> int:
         return 2 * self.harmonics
 
     def __call__(self, values: Tensor) -> Tensor:
-        orders = values.new_tensor(range(1, self.harmonics + 1))
+        orders = values.new_tensor([k**self.decay for k in range(1, self.harmonics + 1)])
         periods = values.new_tensor([self.period / k for k in range(1, self.harmonics + 1)])
         times = values[:, self.column, None]
         waves = [wave(times, periods) / orders for wave in (terms.sine, terms.cosine)]

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -33,8 +33,8 @@ class Observations:
         return len(self.targets)
 
     def __getitem__(self, rows: Any) -> Self:
-        columns: Any = (getattr(self, field.name) for field in fields(self))
-        return type(self)(*(None if column is None else column[rows] for column in columns))
+        columns = {name: column[rows] for name, column in vars(self).items() if column is not None}
+        return type(self)(**columns)
 
     def split(self, sizes: Sequence[int]) -> list[Self]:
         edges = itertools.accumulate(sizes, initial=0)

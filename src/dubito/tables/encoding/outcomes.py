@@ -37,6 +37,8 @@ from dubito.tables.table import Table, listed
 #: On a log scale, no draw's mean is more than so many times the largest plausible value, which
 #: lies so many sds beyond the draws' mean, if the training values do not go further.
 _MAX_OVERSHOOT, _PLAUSIBLE_SDS = 3, 2
+#: The noise is at least this share of the sd between the draws, which adds 1% to the total.
+_LEAST_NOISE = 0.15
 #: Under bounds, a process's draws carry this share of its variance, and their noise the rest.
 _DRAWN_SHARE = 0.9
 _NO_INPUTS = Inputs((), {})
@@ -159,7 +161,9 @@ class NumberOutcome(Quantity):
     def predictive(self, outputs: Outputs, likelihood: Any) -> Predictive:
         """Return the distribution in the target's units, given the standardised outputs."""
         if not isinstance(likelihood, Gaussian):
-            return Predictive(self._without_strays(outputs.draws.double()), _OfOneColumn(self))
+            return Predictive(
+                self._without_strays(self._smoothed(outputs.draws.double())), _OfOneColumn(self)
+            )
         # An exact model has one noise level and Gaussian outputs, and both are simply rescaled.
         assert outputs.latent is not None
         if self.is_bounded:
@@ -196,6 +200,19 @@ class NumberOutcome(Quantity):
         return torch.stack(
             [mean + factors.clamp_min(1e-300).sqrt() * offsets, log_sds], -1
         ).double()
+
+    def _smoothed(self, outputs: Tensor) -> Tensor:
+        """Keep the noise wide enough that the draws overlap, as they must for a new group's row.
+
+        Otherwise the density would be a comb, with a narrow tooth at each draw.
+        """
+        if not self.extrapolates:
+            return outputs
+        means, log_sds, logits = outputs.tensor_split([self.components, 2 * self.components], -1)
+        centres = means if self.components == 1 else (means * logits.softmax(-1)).sum(-1, True)
+        variances = (centres - centres.mean(0)).square().mean(0).clamp_min(1e-30)
+        least = (_LEAST_NOISE**2 * variances).log() / 2
+        return torch.cat([means, log_sds.maximum(least), logits], -1)
 
     def _without_strays(self, outputs: Tensor) -> Tensor:
         """Pull back the means of the few draws that would swamp all others under the transform."""

@@ -87,7 +87,11 @@ _UNKNOWN = DateFormat()
 
 def holds_dates(table: Table, name: str) -> bool:
     """Tell whether the column is meant as dates. Some odd cells do not make it labels."""
-    if (column := table.raw(name)).dtype != pl.String:
+    if (column := table.raw(name)).dtype.is_integer() and _DATE_HEADING.search(name):
+        days = column.drop_nulls().cast(pl.String)
+        is_valid = days.str.contains(r"^(19|20)\d{6}$").all() and len(days) > 0
+        return is_valid and not days.str.to_date("%Y%m%d", strict=False).has_nulls()
+    if column.dtype != pl.String:
         return column.dtype.is_temporal() and column.count() > 0
     if not len(present := cells.sample(column, 500)):
         return False

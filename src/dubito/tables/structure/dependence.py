@@ -21,6 +21,8 @@ from dubito.tables.structure.copies import Codes, codes_of
 
 #: A pilot fit takes at most so many rows, and so many multiplications for its Gram matrices.
 _MAX_ROWS, _MAX_WORK = 20_000, 2e9
+#: Curves and slopes are tried for so many inputs each, in tables of at most so many rows.
+_MAX_CURVED, _MAX_SLOPES, _MAX_VIEWED_ROWS = 8, 3, 200_000
 #: Residuals are cut off at so many sds, so that no outlier makes a group or a drift.
 _MAX_RESIDUAL = 3.0
 #: Dependence counts from this share of the residual variance, which costs a hundredth of a nat.
@@ -53,6 +55,24 @@ def residuals_of(encoding: Encoding, values: Tensor, observed: Observations) -> 
     )
     commonest = np.argsort(-likelihood.targets.sum(0), kind="stable")[: min(3, outcome.width - 1)]
     return likelihood.derivatives(outputs[None], model.noise_sd).gradient[:, commonest]
+
+
+def with_other_views(residuals: Array, inputs: Array) -> Array:
+    """Add the first column's residuals after a quadratic in the inputs, and those times inputs.
+
+    A curve that the line has missed can hide the groups' effects, and groups may differ in their
+    slopes alone.
+    """
+    if not inputs.shape[1] or len(inputs) > _MAX_VIEWED_ROWS:
+        return residuals
+    rest = residuals[:, :1]
+    count = min(_MAX_CURVED, int(math.sqrt(len(inputs) / 10)))
+    links = abs((np.square(inputs) - 1).T @ np.square(standardised(rest))[:, 0])
+    chosen = inputs[:, np.argsort(-links, kind="stable")[: max(1, count)]].clip(-3, 3)
+    first, second = np.triu_indices(chosen.shape[1])
+    terms = np.c_[np.ones(len(rest)), chosen, chosen[:, first] * chosen[:, second]]
+    rest = rest - terms @ np.linalg.solve(terms.T @ terms + np.eye(len(terms.T)), terms.T @ rest)
+    return np.c_[residuals, rest, rest * chosen[:, :_MAX_SLOPES]]
 
 
 def standardised(residuals: Array) -> Array:
@@ -96,7 +116,7 @@ def names_groups(residuals: Array, numbers: Array) -> float:
     codes = codes_of([numbers])
     if not (whole := correlation_within(residuals, codes)):
         return 0.0
-    stretches = codes * min(50, (codes.max() + 1) // 5) // (codes.max() + 1)
+    stretches = codes * min(50, max(2, (codes.max() + 1) // 5)) // (codes.max() + 1)
     rough = without_means(residuals, stretches)
     share = correlation_within(rough, codes, 0) * (rough.var(0) / residuals.var(0)).min()
     # Names that are given in order, as to litters, are somewhat alike. Their rows come in runs.
@@ -124,10 +144,11 @@ class ResidualModels:
             1, torch.tensor([column]), torch.from_numpy(codes[:, None]).double()
         )
 
-    def fit(self, effects: Sequence[Effect]) -> list[MixedModel]:
-        """Return a model for each column of the residuals."""
+    def fit(self, effects: Sequence[Effect], others: Array | None = None) -> list[MixedModel]:
+        """Return a model for each column of the residuals, or of others."""
+        residuals = self._residuals if others is None else standardised(others)
         matrix, families = self._matrix(effects, self._values[self._rows])
-        return [MixedModel.fit(matrix, families, Exact(r)) for r in self._residuals[self._rows].T]
+        return [MixedModel.fit(matrix, families, Exact(r)) for r in residuals[self._rows].T]
 
     def without_shared(self, effects: Sequence[Effect], models: Sequence[MixedModel]) -> Array:
         """Return all rows' residuals, less those of the fitted effects that have no label."""

@@ -17,22 +17,23 @@ from dubito.tables.encoding import (
     Observations,
     Outcome,
 )
-from dubito.tables.encoding.bases import Line, Lines
+from dubito.tables.encoding.bases import Line, Lines, Season
 from dubito.tables.encoding.columns import MANY_LABELS
 from dubito.tables.encoding.design import Design, Effect
 from dubito.tables.encoding.targets import FEW_VALUES, transformed
 from dubito.tables.linear import MixedModel, regress, smooth, training_inputs
 from dubito.tables.structure import dependence, timing
+from dubito.tables.structure.copies import Codes
 from dubito.tables.structure.discovery import Findings
 
 #: Among many labels, the network sees those that have this share of the rows, and so many rows.
 _INDICATED_SHARE, _INDICATED_ROWS = 0.02, 20
-#: With so many rows for each time, the network can learn how other inputs' effects change.
+#: With so many rows for each time, or once slopes are seen to change, the network sees the time.
 _ROWS_PER_TIME = 20
 #: Groups may differ in their slopes on so many inputs, and need so many rows each to show it.
 _MAX_SLOPES, _ROWS_FOR_SLOPES = 4, 5
-#: Labels × their coefficients × the dense ones may be this at most, which bounds the memory.
-_MAX_COUPLING = 3e7
+#: Labels × their coefficients × the square of the dense ones is at most this, to bound the time.
+_MAX_COUPLING = 3e8
 #: An effect is dropped if the data determine fewer of its coefficients than this.
 _MIN_DETERMINED = 1.0
 #: A column's other form must be better by this in squared z-scores. So many columns are tried.
@@ -44,20 +45,16 @@ def chosen(encoding: Encoding, values: Tensor, observed: Observations, found: Fi
     features = [_for_network(f, i, values, found) for i, f in enumerate(encoding.features)]
     if found.time is not None:
         numbers = [i for i, f in enumerate(features) if not isinstance(f, CategoryFeature)]
-        is_shared = len(values) >= _ROWS_PER_TIME * len(values[:, found.time].unique())
         for index in (found.time, *timing.echoes(values.numpy(), found.time, numbers)):
-            seen = "held" if is_shared and index == found.time else "hidden"
-            features[index] = replace(features[index], time_input=seen)  # type: ignore[arg-type]
+            features[index] = replace(features[index], time_input="hidden")  # type: ignore[arg-type]
     encoding = replace(encoding, features=tuple(features))
     plain, doubtful = _lines(encoding, values, found.time)
     effects = [Effect((), i) for i, f in enumerate(features) if _is_looked_up(f, i, found)]
+    effects += [Effect((season,)) for season in found.seasons]
     optional = _slopes(encoding, values, observed, found)
     if found.time is not None:
         trend = Line.of(values, found.time)
-        effects += [
-            *timing.core_effects(trend, len(values)),
-            *(Effect((s,)) for s in found.seasons),
-        ]
+        effects += timing.core_effects(trend, len(values))
         optional += timing.optional_effects(trend, found.seasons, found.series)
     pilot = _Pilot(encoding, values, observed, Design(plain, (), found.time, found.group))
     optional = [effect for effect in optional if pilot.affords(effects, effect)]
@@ -66,12 +63,20 @@ def chosen(encoding: Encoding, values: Tensor, observed: Observations, found: Fi
         model, families = pilot.fit([*effects, *optional])
         pairs = zip(optional, families[len(effects) :], strict=True)
         effects += [effect for effect, f in pairs if model.determined[f] >= _MIN_DETERMINED]
-    if found.time is not None:
-        choices = [
-            [*effects, shock] for shock in timing.shocks(found.time, pilot.times, len(values))
-        ]
-        effects = max([effects, *choices], key=lambda trial: pilot.fit(trial)[0].log_evidence)
-    return pilot.encoding_with(effects)
+    if found.time is None:
+        return pilot.encoding_with(effects)
+    shocks = timing.shocks(found.time, pilot.times, len(values))
+    trials = [effects, *([*effects, shock] for shock in shocks)]
+    before, effects = max(
+        ((pilot.fit(t)[0].log_evidence, t) for t in trials), key=lambda pair: pair[0]
+    )
+    is_seen = len(values) >= _ROWS_PER_TIME * len(pilot.times)
+    if inputs := _strongest(encoding, values, observed, np.zeros(len(values), int)):
+        changing = [*effects, *timing.changing_slopes(trend, Lines(tuple(inputs)))]
+        if pilot.fit(changing)[0].log_evidence > before + dependence.MIN_GAIN:
+            effects, is_seen = changing, True
+    features[found.time] = replace(features[found.time], time_input="held" if is_seen else "hidden")  # type: ignore[arg-type]
+    return replace(pilot.encoding_with(effects), features=tuple(features))
 
 
 def _is_looked_up(feature: Feature, index: int, found: Findings) -> bool:
@@ -115,6 +120,13 @@ def _slopes(
     codes = values[:, found.group].unique(return_inverse=True)[1].numpy()
     if len(codes) < _ROWS_FOR_SLOPES * (codes.max() + 1):
         return []
+    return [Effect((line,), found.group) for line in _strongest(encoding, values, observed, codes)]
+
+
+def _strongest(
+    encoding: Encoding, values: Tensor, observed: Observations, codes: Codes
+) -> list[Line]:
+    """Return the inputs that go most with the target, among rows that share a code."""
     outcome = encoding.outcome.batch(observed).targets.double().numpy()[:, None]
     within, links = dependence.without_means(outcome, codes)[:, 0], dict[Line, float]()
     for index, feature in enumerate(encoding.features[:200]):
@@ -122,8 +134,7 @@ def _slopes(
             line = Line.of(values, index)
             varying = dependence.without_means(line(values).numpy(), codes)[:, 0]
             links |= {line: abs(float(varying @ within))} if varying.std() > 0.1 else {}
-    strongest = sorted(links, key=lambda line: -links[line])[:_MAX_SLOPES]
-    return [Effect((line,), found.group) for line in strongest]
+    return sorted(links, key=lambda line: -links[line])[:_MAX_SLOPES]
 
 
 class _Pilot:
@@ -142,12 +153,17 @@ class _Pilot:
         return replace(self._encoding, design=design.over(self.times))
 
     def affords(self, effects: Sequence[Effect], effect: Effect) -> bool:
-        layout = self.encoding_with([*effects, effect]).layout
-        sizes = [block.labels * block.width for block in layout.blocks if block.width > 1]
-        locations = (
-            outcome.width - 1 if isinstance(outcome := self._encoding.outcome, ClassOutcome) else 1
+        """Tell whether each label has the rows for an effect of its own, at a bounded cost."""
+        if effect.label is None:
+            return True
+        encoding, outcome = self.encoding_with([*effects, effect]), self._encoding.outcome
+        block = next(b for b in encoding.layout.blocks if b.column == effect.label)
+        locations = outcome.width - 1 if isinstance(outcome, ClassOutcome) else 1
+        work = block.labels * block.width * max(encoding.layout.dense, 50) ** 2 * locations
+        needed = max(
+            _ROWS_FOR_SLOPES, block.width * (2 if isinstance(effect.bases[0], Season) else 0.5)
         )
-        return max([0, *sizes]) * max(layout.dense, 100) * locations <= _MAX_COUPLING
+        return work <= _MAX_COUPLING and len(self._all) >= needed * (block.labels - 1)
 
     def fit(self, effects: Sequence[Effect]) -> tuple[MixedModel, list[int]]:
         """Return the model with these effects, and the family of each."""
@@ -205,7 +221,7 @@ class _Pilot:
             if self._all.censored is not None and least >= 0:
                 knees = np.quantile(values[values > 0], [0.005, 0.05, 0.3])
                 transforms += [AsinhTransform(0.0, knee) for knee in knees.tolist()]
-            if np.isfinite(high):
+            if np.isfinite(high) and self._all.censored is None:
                 knee = float(np.quantile(high - values[values < high], 0.1))
                 transforms.append(AsinhTransform(high, max(knee, outcome.step)))
         return [transformed(outcome, self._all, each) for each in dict.fromkeys(transforms)]

@@ -4,11 +4,12 @@ import itertools
 import math
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from dubito.tables.encoding import DateFeature, Feature, NumberFeature
-from dubito.tables.encoding.bases import Basis, Drift, Line, Season
+from dubito.tables.encoding.bases import Basis, Drift, Line, Lines, Season
 from dubito.tables.encoding.design import Effect
 from dubito.tables.encoding.features import PERIODS
 from dubito.tables.parsing.numbers import Values
@@ -20,14 +21,18 @@ _HEADING = re.compile(
     r"(?P<unit>t|time|timestamp|datetime|date|period|step|(?:[a-z]+_?)?year|yr|"
     r"quarter|month|week|day|hour)(?:_?(?:index|idx|no|nr|num|number|step))?"
 )
+#: These may as well be durations or settings, and are tried only if the rows follow them.
+_LOOSE_HEADING = re.compile(
+    r"(year|month|week|day|hour)s|(minute|second|visit|wave)s?|time_\w+|\w+_time"
+)
 #: Such a date belongs to a person or a thing, and does not say when the row was observed.
-_OF_A_LIFE = re.compile(r"(?i)birth|born|(?<![a-z])dob|buil[td]|per.?year")
+_OF_A_LIFE = re.compile(r"(?i)birth|(?<![a-z])(born|dob)|buil[td]|(per|model).?year")
 #: A number under such a heading that stays within its cycle is a season, unless rows follow it.
 _CYCLES = {"quarter": 4, "month": 12, "week": 53, "day": 31, "hour": 24}
 #: A time that counts steps may have a season of so many: quarters, days, months, hours or weeks.
 _STEPS_IN_A_SEASON = (4, 5, 7, 12, 24, 52.18, 168, 365.25)
 #: More harmonics draw sharper peaks, and each costs two columns.
-_MAX_HARMONICS, _DRIFTING_HARMONICS = 20, 6
+_MAX_HARMONICS, _DRIFTING_HARMONICS = 26, 6
 #: A level takes at most so many steps: more for few rows, to which its columns add little time.
 _MIN_STEPS, _MAX_STEPS, _STEP_BUDGET, _COARSE_STEPS = 24, 120, 2_000_000, 8
 
@@ -42,10 +47,10 @@ def may_be_time(feature: Feature, values: Values) -> bool:
         return False
     if not isinstance(feature, NumberFeature):
         return isinstance(feature, DateFeature)
-    if not (match := _HEADING.fullmatch(key_of(feature.name))):
-        return False
-    is_ordered = (np.diff(values) >= 0).all() or (np.diff(values) <= 0).all()
-    return feature.scale.high > _CYCLES.get(match["unit"], -math.inf) or bool(is_ordered)
+    is_ordered = bool((np.diff(values) >= 0).all() or (np.diff(values) <= 0).all())
+    if not (match := _HEADING.fullmatch(key := key_of(feature.name))):
+        return is_ordered and bool(_LOOSE_HEADING.fullmatch(key))
+    return feature.scale.high > _CYCLES.get(match["unit"], -math.inf) or is_ordered
 
 
 def echoes(values: Values, time: int, numbers: Sequence[int]) -> list[int]:
@@ -67,9 +72,10 @@ def seasons(feature: Feature, column: int, times: Values) -> list[Season]:
     if isinstance(feature, DateFeature):
         periods = [PERIODS[cycle] for cycle in feature.cycles]
     else:
-        if times[0] > 1e8:  # These are seconds since 1970.
-            periods = [86_400 * days for days in PERIODS.values()]
-        elif step >= 1 and 1500 < times[0] < times[-1] < 2200:  # These are years.
+        if times[0] > 1e8:  # These are seconds since 1970, or thousandths of them.
+            second = 1000 ** int(math.log(times[0] / 1e8, 1000))
+            periods = [86_400 * second * days for days in PERIODS.values()]
+        elif step >= 1 and re.search(r"(?i)year|yr", feature.name):
             periods = []
         else:
             unit = min(step, np.diff(times).min()) if step >= 1 else step
@@ -114,12 +120,22 @@ def optional_effects(trend: Line, cycles: Sequence[Season], labels: Sequence[int
     coarse = Drift(column, "level", _COARSE_STEPS, is_fine_at_the_end=False)
     few = [Season(column, s.period, min(s.harmonics, _DRIFTING_HARMONICS)) for s in cycles]
     effects = [Effect((season, coarse)) for season in few]
+    # A single peak, such as a holiday week, needs all its harmonics at full strength.
+    effects += [
+        Effect((replace(s, decay=0.0),)) for s in cycles if s.harmonics > _DRIFTING_HARMONICS
+    ]
     for long, short in itertools.pairwise(sorted(few, key=lambda season: -season.period)):
         effects.append(Effect((Season(column, long.period, min(long.harmonics, 3)), short)))
     for label in labels:
         bases: list[Basis] = [trend, Drift(column, "level", 2 * _COARSE_STEPS), *few]
         effects += [Effect((basis,), label) for basis in bases]
     return effects
+
+
+def changing_slopes(trend: Line, inputs: Lines) -> list[Effect]:
+    """Return slopes on some inputs that follow a trend, and that drift."""
+    coarse = Drift(trend.column, "level", _COARSE_STEPS, is_fine_at_the_end=False)
+    return [Effect((inputs, trend)), Effect((inputs, coarse))]
 
 
 def _steps(rows: int) -> int:
