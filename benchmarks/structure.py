@@ -223,6 +223,8 @@ def detection(options):
 def independent(options):
     heading("Table", "Found", "Dubito", "CatBoost")
     for name in real_tables.NUMBERS | real_tables.CLASSES:
+        if name == "leaf_id_flavia":  # CatBoost takes over ten minutes on its 32 classes.
+            continue
         train, test = real_tables.at_random(real_tables.load(name, 6000))
         model, kind = fit(train), "numbers" if name in real_tables.NUMBERS else "classes"
         scores = db.evaluate(model, test), catboost(options, train, test, kind)

@@ -120,7 +120,10 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             if cells is not None and (role != "group" or len(set(np.ravel(cells))) != len(y)):
                 if options[role] is not None:
                     raise InputError(f"the setting {role} is given, so fit can take no other.")
-                if np.shape(cells := np.asarray(cells)) != y.shape:
+                cells = np.asarray(cells)
+                if role == "weight":
+                    cells = np.full(len(y), cells) if cells.ndim == 0 else cells.astype(float)
+                if cells.shape != y.shape:
                     raise InputError(
                         f"the {role}s have the shape {cells.shape}, and y has {y.shape}."
                     )

@@ -163,7 +163,7 @@ def predict(
         if out is None:
             writing.write(pieces(), sys.stdout.buffer, None, encoding.formats)
         else:
-            added = 7 + len(posterior.classes or getattr(encoding.outcome, "grades", ()))
+            added = 8 + len(posterior.classes or getattr(encoding.outcome, "grades", ()))
             writing.require_format(out, rows, len(table.names) + added)
             with replacing(out) as file:
                 writing.write(pieces(), file, out, encoding.formats)

@@ -81,11 +81,13 @@ def what_was_read(table: Table, encoding: Encoding, notices: Sequence[str]) -> N
                 f", censored in {censored(table, encoding.event).double().mean():.0%} of the rows"
             )
     print(f"target: {quoted(outcome.name)}, {kind}")
-    kinds = []
+    kinds, inputs = [], encoding.features[: encoding.exposure]
     for feature_type, word in _KINDS.items():
-        if names := [f.name for f in encoding.features if isinstance(f, feature_type)]:
+        if names := [f.name for f in inputs if isinstance(f, feature_type)]:
             kinds.append(f"{len(names):,} {word}" + f" ({listed(names)})" * (word != "numeric"))
     print(f"inputs: {', '.join(kinds)}", flush=True)
+    if encoding.exposure is not None:
+        print(f"per:    {quoted(encoding.names[encoding.exposure])}", flush=True)
     if design := encoding.design:
         if design.time is not None:
             print(f"time:   {quoted(encoding.names[design.time])}", flush=True)

@@ -185,7 +185,7 @@ class CountMarginal(NumericMarginal):
         return self.cdf(values.ceil() - 1)
 
     def inward(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
-        return lower.ceil().clamp_min(0), upper.floor()
+        return lower.ceil().clamp_min(0).abs(), upper.floor()
 
     @property
     def step(self) -> float:

@@ -192,7 +192,13 @@ def survival(
     )
     for index, (steps, curve) in enumerate(pairs):
         ax.step(
-            times, steps, where="mid", color=style.GREY, lw=1, label=None if index else "observed"
+            times,
+            steps,
+            where="mid",
+            color=style.line(index)["color"],
+            alpha=0.4,
+            lw=2.5,
+            label=None if index else "observed",
         )
         ax.plot(times, curve, label=f"model, group {index + 1}", **style.line(index))
     ax.set_ylim(0, 102)

@@ -98,11 +98,11 @@ def pointwise(
     """Go through (predictive, targets) pairs, keeping only a few numbers per element.
 
     Besides its scores, an element has its "target", its "row", and the "column" whose elements a
-    constant prediction would serve together. A number also has its predicted "median".
+    constant prediction would serve together. A number also has its "median" and "mean".
     """
     parts, rows = [], 0
     for p, targets in predictions:
-        extras = {} if p.is_classes else {"median": p.quantile(0.5)}
+        extras = {} if p.is_classes else {"median": p.quantile(0.5), "mean": p.mean}
         if with_uncertainty:
             extras["uncertainty"] = p.entropy if p.is_classes else p.variance
         parts.append(_score_batch(p, targets, extras))

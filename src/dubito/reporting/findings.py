@@ -103,6 +103,8 @@ def _columns(
             columns["cdfs"] = torch.stack([p.cdf(value) for value in grid.tolist()], -1)
         columns |= dict(zip(("lower", "upper"), p.interval(), strict=True))
         columns |= {"mean": p.mean, "level": level}
+    if p.weights is not None:
+        columns["weight"] = p.weights
     elements = {name: values[observed].cpu() for name, values in columns.items()}
     rows = rows_before + observed.nonzero()[:, 0].cpu()
     return elements | {"row": rows, "total": elements["aleatoric"] + elements["epistemic"]}

@@ -24,12 +24,22 @@ from dubito.reporting import findings, structure, targets
 from dubito.reporting.findings import Findings
 from dubito.settings import brief
 from dubito.storage.files import as_path, replacing, require_writable
+from dubito.tables import checks as table_checks
 from dubito.tables.encoding import CategoryFeature, DateFeature, NumberFeature
 from dubito.tables.posterior import History, RowSample, TablePosterior
 from dubito.tables.table import quoted
 
 _OF_CALIBRATION = ("conformal", "softmax_temperature", "noise_factor")
-_OF_PREDICTIONS = (*held_out_checks.NAMES, *_OF_CALIBRATION, "few", "outliers", "leak", "mixture")
+_OF_PREDICTIONS = (
+    *held_out_checks.NAMES,
+    *_OF_CALIBRATION,
+    "few",
+    "outliers",
+    "leak",
+    "mixture",
+    "total",
+    "range",
+)
 _KINDS = {NumberFeature: "numbers", DateFeature: "dates", CategoryFeature: "labels"}
 #: So many of the least certain rows fit on the page.
 _DOUBTFUL_ROWS = 8
@@ -95,6 +105,8 @@ def report(posterior: Posterior, data: Any, path: str | os.PathLike[str]) -> Non
         inputs = _columns_of(posterior, data)
     checks = [] if are_seen else held_out_checks.of(values, None, _REMEDY)
     checks += [c for c in posterior.checks if c.name not in {check.name for check in checks}]
+    if isinstance(posterior, TablePosterior) and table:
+        checks[:0] = table_checks.range_of(posterior.encoding.outcome, table)
     notices = table.notices if table else ()
     rows, count = int(values["row"][-1]) + 1, len(values["row"])
     if count < _MIN_TARGETS:
@@ -141,6 +153,7 @@ def write(subject: Subject, path: Path) -> None:
 def _content(subject: Subject) -> dict[str, Any]:
     """Return the variables of the template page.html, with the figures drawn."""
     posterior, sample, columns = subject.posterior, subject.sample, subject.findings.columns
+    columns = held_out_checks.resampled(columns)
     model = posterior if isinstance(posterior, TablePosterior) else None
     names = model.classes if model else None
     target = model.encoding.outcome.name if model else "value"

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dubito.predictive import Predictive
-from dubito.tables.encoding import ClassOutcome, GradeOutcome, Outcome
+from dubito.tables.encoding import ClassOutcome, Encoding, GradeOutcome
 from dubito.tables.posterior import TablePosterior
 from dubito.tables.table import Table
 
@@ -18,9 +18,7 @@ def with_predictions(posterior: TablePosterior, table: Table, level: float) -> T
     values = posterior.encoding.values(table)
     unfamiliar = posterior.encoding.unfamiliar(values, posterior.placement.dtype)
     parts = [
-        pl.DataFrame(
-            added_columns(p, posterior.encoding.outcome, level) | {"unfamiliar": _series(mask)}
-        )
+        pl.DataFrame(added_columns(p, posterior.encoding, level) | {"unfamiliar": _series(mask)})
         for p, mask in posterior.predict_pieces(values, unfamiliar)
     ]
     return beside(table, pl.concat(parts))
@@ -33,9 +31,9 @@ def beside(table: Table, added: pl.DataFrame) -> Table:
     return replace(table, headings=headings, cells=table.cells.hstack(columns))
 
 
-def added_columns(p: Predictive, outcome: Outcome, level: float) -> dict[str, pl.Series]:
+def added_columns(p: Predictive, encoding: Encoding, level: float) -> dict[str, pl.Series]:
     """Return a prediction's columns by name. `level` is the coverage of a number's interval."""
-    if isinstance(outcome, ClassOutcome):
+    if isinstance(outcome := encoding.outcome, ClassOutcome):
         classes = outcome.classes
         return {
             "prediction": pl.Series(classes).gather(_series(p.probs.argmax(-1))),
@@ -47,6 +45,7 @@ def added_columns(p: Predictive, outcome: Outcome, level: float) -> dict[str, pl
     grades = outcome.grades if isinstance(outcome, GradeOutcome) else ()
     chances = {f"p_{g:g}": rounded(p.log_prob(torch.full_like(lower, g)).exp()) for g in grades}
     ends = {"prediction": p.mean, "lower": lower, "upper": upper}
+    ends |= {} if encoding.event is None else {"median": p.quantile(0.5)}
     return {
         **{name: rounded(values, p.std).clip(*outcome.bounds) for name, values in ends.items()},
         **chances,

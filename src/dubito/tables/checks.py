@@ -1,4 +1,4 @@
-"""These checks compare a table's model with a line, and look for outliers and for leaks."""
+"""These checks are a table's own: against a line, of its total and range, for outliers and leaks."""
 
 import math
 
@@ -7,12 +7,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dubito.checks import Check, judge
+from dubito.checks import Check, judge, roughly
 from dubito.diagnostics import held_out_checks
 from dubito.predictive import Pointwise
-from dubito.tables.encoding import CategoryFeature, Encoding
-from dubito.tables.table import listed, quoted
+from dubito.tables.encoding import CategoryFeature, ClassOutcome, Encoding, Outcome
+from dubito.tables.limits import MIN_ROWS
+from dubito.tables.table import Table, listed, quoted
 
+#: A total may be off by this factor, and this share of new targets may leave a guessed range.
+_TOTAL_SLACK, _OUTSIDE_SHARE = 1.1, 0.02
 #: A column leaks if it leaves less than this share of the misses that chance would.
 _LEAK_OF_NUMBERS, _LEAK_OF_CLASSES = 0.001, 0.02
 
@@ -23,6 +26,43 @@ def against_a_line(unseen: Pointwise, losses: Tensor) -> list[Check]:
     rival = held_out_checks.Baselines({"nll": unseen["line"]}, name="a linear model")
     remedy = "Leave --method out, or use --method linear or logistic."
     return held_out_checks.against(unseen, rival, "linear_baseline", remedy)
+
+
+def total(unseen: Pointwise) -> list[Check]:
+    """Warn if the means of a target that is never negative do not add up, or return no check."""
+    unseen = held_out_checks.resampled(unseen)
+    if "mean" not in unseen or "censored" in unseen or unseen["target"].min() < 0:
+        return []
+    misses, size = unseen["mean"] - unseen["target"], unseen["target"].mean().item()
+    error = held_out_checks.standard_error(misses, unseen["row"])
+    ratio = 1 + misses.mean().item() / size if size else 1
+    # A few huge means have a huge standard error too.
+    is_clear = abs(misses.mean()) > 3 * min(
+        error, held_out_checks.standard_error(unseen["target"], unseen["row"])
+    )
+    if 1 / _TOTAL_SLACK < ratio < _TOTAL_SLACK or not is_clear or len(misses) < 30:
+        return []
+    finding = f"The predictions for unseen rows add up to {roughly(ratio)} times their targets."
+    remedy = "Use their intervals, and not their sum. If you gave --method, leave it out."
+    return [judge("total", ratio, finding, remedy, warn=True)]
+
+
+def weights(given: Tensor | None) -> list[Check]:
+    """Warn if the rows together count as too few to learn from, or return no check."""
+    if given is None or (rows := given.sum().item()) >= MIN_ROWS:
+        return []
+    finding = f"The weights add up to {rows:.3g}, so the table counts as only so many rows."
+    return [judge("weights", rows, finding, "Divide them by their mean.", warn=True)]
+
+
+def range_of(outcome: Outcome, table: Table) -> list[Check]:
+    """Warn if many targets are scored as other values, or return no check."""
+    if isinstance(outcome, ClassOutcome):
+        return []
+    share = float((outcome.targets(table).numpy() != outcome.written(table)).mean())
+    finding = f"{share:.0%} of the targets lie outside the range that the fit guessed."
+    remedy = "They are scored as if within it, which flatters. Fit again with --min and --max."
+    return [judge("range", share, finding, remedy, warn=True)] if share > _OUTSIDE_SHARE else []
 
 
 def outlier_mask(unseen: Pointwise) -> Tensor:

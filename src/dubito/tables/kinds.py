@@ -24,12 +24,12 @@ from dubito.tables.table import Table, quoted
 
 #: An end of the values is a pile if it has this share of the rows, so many rows, and so many times
 #: the rows of its neighbours.
-_PILE_SHARE, _PILE_ROWS, _PILE_RATIO = 0.02, 5, 3
+PILE_SHARE, _PILE_ROWS, _PILE_RATIO = 0.02, 5, 3
 #: Zero is a bound if the least value lies within so many sds of it.
 _REACH = 3
-#: Censored times end so many follow-ups after the longest. A mean would otherwise be all tail.
-_HORIZON = 9
-_PERCENTAGE = re.compile(r"(?i)percent|pct|perc\b|share|%")
+#: Censored times end after so many follow-ups for each event. A mean would otherwise be all tail.
+_HORIZON = 10
+_PERCENTAGE = re.compile(r"(?i)^(?!.*(change|growth|diff|return)).*(percent|pct|perc\b|%)")
 #: Counts with a larger median are as good as continuous, and a number's noise can take any shape.
 _MAX_COUNT_MEDIAN = 100
 #: Few values may be grades if the highest has this share of at least so many rows.
@@ -68,8 +68,19 @@ def require_possible(outcome: Outcome, table: Table, roles: Roles) -> None:
             _counts(outcome, Observations(targets), is_declared=True).targets(table)
 
 
-def settled(encoding: Encoding, values: Tensor, observed: Observations, roles: Roles) -> Outcome:
-    """Return the outcome of the kind that the user has declared, or else that the rows show."""
+def settled(
+    encoding: Encoding,
+    values: Tensor,
+    observed: Observations,
+    roles: Roles,
+    *,
+    is_growing: bool = False,
+) -> Outcome:
+    """Return the outcome of the kind that the user has declared, or else that the rows show.
+
+    Args:
+        is_growing: The target may soon pass its highest value, which is then no top grade.
+    """
     outcome, targets = encoding.outcome, observed.targets.numpy()
     if not isinstance(outcome, NumberOutcome):
         return outcome
@@ -85,14 +96,19 @@ def settled(encoding: Encoding, values: Tensor, observed: Observations, roles: R
     )
     declared = roles.min is not None, roles.max is not None
     number = refitted(replace(outcome, bounds=bounds, declared=declared), observed)
-    if roles.task == "regression" or roles.event is not None or roles.max is not None:
+    if roles.task == "regression" or roles.event is not None or roles.max not in (None, math.inf):
         return number
     distinct, counts = np.unique(targets, return_counts=True)
     steps, rivals = np.diff(distinct) / outcome.step, list[Outcome]()
     are_whole = distinct[0] >= 0 and (distinct % 1 == 0).all() and roles.min in (None, 0)
     if are_whole and np.median(targets) <= _MAX_COUNT_MEDIAN and outcome.step == 1:
         rivals += [_counts(outcome, observed, is_declared=False)] * pilot.is_as_noisy_as_counts()
-    is_scale = 2 < len(distinct) <= FEW_VALUES and np.allclose(steps, 1) and roles.min is None
+    is_scale = (
+        2 < len(distinct) <= FEW_VALUES
+        and np.allclose(steps, 1)
+        and not any(declared)
+        and not is_growing
+    )
     if is_scale and len(targets) >= _MIN_GRADED_ROWS and counts[-1] >= _TOP_SHARE * len(targets):
         rivals.append(pilot.grades(is_declared=False))
     if not rivals:
@@ -137,9 +153,7 @@ def notices(outcome: Outcome, observed: Observations) -> list[str]:
         beyond = (
             f"No row has {name} beyond {outcome.extremes[1]:g}, so what is predicted there rests"
         )
-        rest = notices(replace(outcome, declared=(outcome.declared[0], True)), observed)
         return [
-            *rest,
             f"{beyond} on the model alone. It ends at {outcome.bounds[1]:g}, or at --max.",
         ]
     sides = zip(("below", "above"), outcome.bounds, outcome.declared, strict=True)
@@ -176,7 +190,9 @@ def _guessed_bounds(outcome: NumberOutcome, observed: Observations) -> tuple[flo
     if 0 <= least < _REACH * sd or (least >= 0 and observed.censored is not None):
         low = 0.0
     if observed.censored is not None:  # A study's end makes a pile that is no bound.
-        return low, greatest + _HORIZON * (greatest - min(0, least))
+        events = max(1, int((~observed.censored).sum()))
+        start = min(0, least)
+        return low, start + _HORIZON * (greatest - start) * len(targets) / events
     if least >= 0 and greatest <= 1:
         low, high = 0.0, 1.0
     elif least >= 0 and greatest <= 100:
@@ -185,7 +201,7 @@ def _guessed_bounds(outcome: NumberOutcome, observed: Observations) -> tuple[flo
         low, high = (0.0, 100.0) if is_cut_off or _says_percent(outcome) else (low, high)
     counts = np.unique(targets, return_counts=True)[1]
     if len(counts) > FEW_VALUES:
-        enough = max(_PILE_ROWS, _PILE_SHARE * len(targets))
+        enough = max(_PILE_ROWS, PILE_SHARE * len(targets))
         low = least if counts[0] >= max(enough, _PILE_RATIO * counts[1:4].mean()) else low
         high = greatest if counts[-1] >= max(enough, _PILE_RATIO * counts[-4:-1].mean()) else high
     return low, high

@@ -14,6 +14,7 @@ from dubito.tables.encoding import (
     CategoryFeature,
     ClassOutcome,
     Encoding,
+    GradeOutcome,
     NumberFeature,
     NumberOutcome,
     Observations,
@@ -75,7 +76,9 @@ class Prepared:
         if method not in ("linear", "gp") or isinstance(outcome, ClassOutcome):
             return encoding
         if isinstance(outcome, NumberOutcome):
-            transform = outcome.transform if has_terms else None
+            # One Gaussian that spans both a pile and a skewed rest has a mean without measure.
+            is_piled = np.isin(self.observed.targets, outcome.bounds).mean() > kinds.PILE_SHARE
+            transform = outcome.transform if has_terms and not is_piled else None
             return replace(
                 encoding, outcome=transformed(outcome, self.observed, transform, is_plain=True)
             )
@@ -126,11 +129,20 @@ def prepare(table: Table, target: str, roles: Roles) -> Prepared:
             encoding.observations(distinct, named.get("exposure")),
         )
         encoding = _keeping_class_shares(encoding, observed, repeats)
-    encoding = replace(encoding, outcome=kinds.settled(encoding, values, observed, roles))
+    free, encoding = (
+        encoding,
+        replace(encoding, outcome=kinds.settled(encoding, values, observed, roles)),
+    )
     time, group = (_index(encoding, values, role, named.get(role)) for role in ("time", "group"))
     found = Search(encoding, values, observed).run(time, group, is_independent=roles.independent)
     if found.time is not None:
-        encoding = replace(encoding, outcome=kinds.for_a_series(encoding.outcome, observed))
+        outcome, times, targets = encoding.outcome, values[:, found.time], observed.targets
+        if (
+            isinstance(outcome, GradeOutcome)
+            and targets[times <= times.nanmedian()].max() < targets.max()
+        ):
+            outcome = kinds.settled(free, values, observed, roles, is_growing=True)
+        encoding = replace(encoding, outcome=kinds.for_a_series(outcome, observed))
     notices += [*said, *_about_target(encoding, observed, roles), *_about(found, encoding, named)]
     if found.names:
         encoding = _with_labels(encoding, distinct, found.names)

@@ -16,11 +16,13 @@ from dubito.tables.table import Table, quoted
 _OF_COLUMNS = ("time", "group", "weight", "event", "exposure")
 #: What says that the target is a number, and the tasks that each goes with.
 _TASKS = {
-    "min": ("regression",),
-    "max": ("regression",),
+    "min": ("regression", "ordinal"),
+    "max": ("regression", "ordinal"),
     "event": ("regression",),
     "exposure": ("count",),
 }
+
+_OF_COUNTS = (("min", 0), ("max", math.inf))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,7 +76,7 @@ class Roles:
         task = "count" if self.exposure is not None and self.task in (None, "number") else self.task
         for name, tasks in _TASKS.items():
             if getattr(self, name) is not None:
-                is_implied = task == "count" and (name, getattr(self, name)) == ("min", 0)
+                is_implied = task == "count" and (name, getattr(self, name)) in _OF_COUNTS
                 if task not in (None, "number", *tasks) and not is_implied:
                     other = "--exposure" if task != self.task else f"--task {task}"
                     raise InputError(f"--{name} does not go with {other}. Leave one out.")

@@ -45,7 +45,7 @@ def suggest(
     chosen = table.rows(rows.numpy())
     name = "information" if goal == "learn" else "drawn" if rule == "thompson" else "improvement"
     added = {"rank": pl.int_range(1, len(chosen) + 1, eager=True), name: answers.rounded(scores)}
-    added |= answers.added_columns(posterior.predict(chosen), posterior.encoding.outcome, 0.95)
+    added |= answers.added_columns(posterior.predict(chosen), posterior.encoding, 0.95)
     added["unfamiliar"] = pl.Series(posterior.unfamiliar(chosen).numpy())
     return answers.beside(chosen, pl.DataFrame(added))
 

@@ -121,6 +121,36 @@ def test_survival_follows_the_truth_beyond_the_censoring(method):
     )
 
 
+def test_survival_in_whole_months_follows_kaplan_meier():
+    rng, months = np.random.default_rng(0), np.arange(1, 7)
+    x, ends = rng.normal(size=900), rng.integers(1, 7, 900)
+    times = np.ceil(rng.exponential(3 * np.exp(0.7 * x)))
+    frame = pd.DataFrame({"x": x, "left": times <= ends, "y": np.minimum(times, ends)})
+    p = db.fit_table(frame, "y", event="left", method="linear").predict(frame)
+    peer = sm.SurvfuncRight(frame["y"], frame["left"]).surv_prob
+    assert [1 - p.cdf(month).mean().item() for month in months] == pytest.approx(peer, abs=0.04)
+
+
+def test_a_growing_series_gets_no_ceiling():
+    rng, time = np.random.default_rng(0), np.arange(120)
+    for name, y in {"share_price": 20 + 0.6 * time, "rooms": (1 + time / 17).round()}.items():
+        frame = {"t": time, name: y + (name != "rooms") * rng.normal(size=120)}
+        assert db.fit_table(frame, name).predict({"t": [170]}).mean.item() > 1.2 * y.max()
+
+
+def test_what_flatters_or_starves_a_fit_is_a_warning(tmp_path):
+    frame = table("percent")[0]
+    model = db.fit_table(frame.assign(w=1 / 400), "y", method="linear", weight="w")
+    assert [c.name for c in model.checks if c.verdict != "ok"][-1] == "weights"
+    db.report(
+        model, table("percent", seed=1)[0].assign(y=lambda f: f["y"] + 9), tmp_path / "r.html"
+    )
+    assert "lie outside the range that the fit guessed" in (tmp_path / "r.html").read_text()
+    rng = np.random.default_rng(0)
+    claims = {"x": rng.normal(size=9000), "y": rng.lognormal(0, 1, 9000) * (rng.random(9000) < 0.6)}
+    assert "total" in [c.name for c in db.fit_table(claims, "y", method="linear").checks]
+
+
 def test_cut_points_and_a_pile_are_recovered():
     frame, options, _ = table("grade", 3000)
     p = db.fit_table(frame, "y", method="linear", **options).predict({"a": [1.0], "b": [0.0]})

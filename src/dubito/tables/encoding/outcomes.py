@@ -41,6 +41,8 @@ _MAX_OVERSHOOT, _PLAUSIBLE_SDS = 3, 2
 _LEAST_NOISE = 0.15
 #: Under bounds, a process's draws carry this share of its variance, and their noise the rest.
 _DRAWN_SHARE = 0.9
+#: Censored times that span fewer steps than this count whole periods.
+_MAX_PERIODS = 30
 _NO_INPUTS = Inputs((), {})
 
 
@@ -144,19 +146,25 @@ class NumberOutcome(Quantity):
 
     def batch(self, observations: Observations) -> Batch:
         """Return the standardised targets, with intervals for those at a bound or censored."""
-        targets = points = observations.targets
-        is_inside = (targets > self.bounds[0]) & (targets < self.bounds[1])
-        if self.transform:
-            # A transform makes the grid uneven, so no one noise floor serves. Dithering does.
-            dither = torch.rand(len(targets), generator=torch.Generator().manual_seed(0)) - 0.5
-            points = self.transform.forward(targets + self.step * dither * is_inside)
-        points = ((points - self.mean) / self.sd).float()
+        targets = observations.targets
+        is_inside = (targets > self.bounds[0]) & (targets < self.bounds[1]) & bool(self.transform)
+        # A transform makes the grid uneven, so no one noise floor serves. Dithering does.
+        dither = torch.rand(len(targets), generator=torch.Generator().manual_seed(0)) - 0.5
+        points = self._standard(targets + self.step * dither * is_inside)
         lower, upper = ranges.clipped_edges(targets, points, *self.bounds)
         if observations.censored is not None:
+            if np.ptp(self.extremes) < _MAX_PERIODS * self.step:  # An event fell within its period.
+                upper, start = self._standard(targets), targets - self.step
+                lower = self._standard(start).where(start > self.bounds[0], -math.inf)
+                points = upper
             lower = torch.where(observations.censored, points, lower)
             upper = upper.where(~observations.censored, math.inf)
         bounds = torch.stack([lower, upper], 1) if (lower < upper).any() else None
         return _batch(points, observations, bounds=bounds)
+
+    def _standard(self, values: Tensor) -> Tensor:
+        values = self.transform.forward(values) if self.transform else values
+        return ((values - self.mean) / self.sd).float()
 
     def predictive(self, outputs: Outputs, likelihood: Any) -> Predictive:
         """Return the distribution in the target's units, given the standardised outputs."""

@@ -28,6 +28,8 @@ _MIN_TRANSFORM_GAIN = 0.2
 _COMPONENTS, _MIXED_ROWS, _MIXED_VALUES = 3, 2000, 100
 #: It is one from fewer rows if this share of them have one value, among enough distinct values.
 _SPIKED_ROWS, _SPIKE_SHARE, _SPIKED_VALUES = 100, 0.1, 30
+#: On a log scale, times that are nearly all censored may have this sd.
+_WIDEST_LOG_SD = 3.5
 #: No sd or knee is finer than this, so that its square and a target's ratio to it fit in float64.
 _FINEST = 1e-150
 
@@ -93,7 +95,11 @@ def transformed(
         if is_open.mean() > _SPIKE_SHARE and len(values) >= _SPIKED_ROWS:
             result = replace(result, components=_COMPONENTS)
     # Where many values are cut off, the latent ones spread further than those that are seen.
-    return replace(result, max_sd=result.max_sd * (1 + 4 * float(is_open.mean())))
+    share = float(is_open.mean())
+    least = share * (_WIDEST_LOG_SD if transform else 4 * float(np.ptp(values)))
+    return replace(
+        result, max_sd=max(result.max_sd * (1 + 4 * share), least * (observed.censored is not None))
+    )
 
 
 def _with_noise(outcome: NumberOutcome, values: Values) -> NumberOutcome:

@@ -215,11 +215,11 @@ class _Pilot:
         if not isinstance(outcome, NumberOutcome):
             return [outcome]
         transforms, least, high = [outcome.transform, None], outcome.extremes[0], outcome.bounds[1]
-        if len(np.unique(values)) > FEW_VALUES:
+        if len(np.unique(values)) > FEW_VALUES or self._all.censored is not None:
             if self._design.time is not None and least > 0:
                 transforms.append(AsinhTransform(0.0, max(least / 10, outcome.step)))
             if self._all.censored is not None and least >= 0:
-                knees = np.quantile(values[values > 0], [0.005, 0.05, 0.3])
+                knees = np.quantile(values[values > 0], [0.005, 0.05, 0.3]) * [0.2, 1, 1]
                 transforms += [AsinhTransform(0.0, knee) for knee in knees.tolist()]
             if np.isfinite(high) and self._all.censored is None:
                 knee = float(np.quantile(high - values[values < high], 0.1))
