@@ -128,7 +128,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
                         f"the {role}s have the shape {cells.shape}, and y has {y.shape}."
                     )
                 options[role], columns[f"({role})"] = f"({role})", cells
-        if beside["weight"] is not None and not np.any(beside["weight"]):
+        if beside["weight"] is not None and not columns["(weight)"].any():
             raise InputError("every sample weight is zero, so there is nothing to learn from.")
         model = fit_table(columns | {target: y}, target, **options)
         for role in (role for role in beside if options[role] == f"({role})"):
@@ -295,7 +295,8 @@ class BayesianClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
             raise InputError("y holds None. Leave out the rows that have no class.")
         check_classification_targets(y)
         classes, codes = np.unique(y, return_inverse=True)
-        if len(classes) < 2:
+        counted = np.ones(len(y)) if sample_weight is None else np.asarray(sample_weight)
+        if len(classes) < 2 or (counted.shape == y.shape and len(set(codes[counted != 0])) == 1):
             raise InputError("y has only one class, so there is nothing to learn.")
         # By number, since here "a" is not "A", and "NA" is a class like any other.
         beside = {"weight": sample_weight, "group": groups}

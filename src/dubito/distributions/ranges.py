@@ -163,8 +163,9 @@ class ClippedMixture(SteppedMixture):
         return self.clamped(origin + first), variances
 
     def clamped(self, values: Tensor) -> Tensor:
-        low, high = (max(-LARGEST, min(LARGEST, end)) for end in (self.low, self.high))
-        return values.clamp(*(exact_constant(end, values) for end in (low, high))).view_as(values)
+        """Clip by comparisons, since the ONNX exporter breaks on one clamp after another."""
+        low, high = (exact_constant(end, values) for end in (self.low, self.high))
+        return torch.where(values < low, low, torch.where(values > high, high, values))
 
     @property
     def mean(self) -> Tensor:

@@ -1,4 +1,4 @@
-"""These checks are a table's own: against a line, of its total and range, for outliers and leaks."""
+"""These checks are a table's own: against a line, of totals, and for outliers and leaks."""
 
 import math
 

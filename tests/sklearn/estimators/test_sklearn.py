@@ -18,6 +18,11 @@ from dubito.tables.models import recipe
 
 unchecked = pytest.mark.filterwarnings("ignore::dubito.errors.TrustWarning")
 
+EXPECTED = {
+    f"check_sample_weight_equivalence_on_{kind}_data": "A weight is evidence, and a copy is not."
+    for kind in ("dense", "sparse")
+}
+
 
 @pytest.fixture
 def rng():
@@ -25,7 +30,10 @@ def rng():
 
 
 @unchecked
-@parametrize_with_checks([BayesianRegressor(effort="quick"), BayesianClassifier(effort="quick")])
+@parametrize_with_checks(
+    [BayesianRegressor(effort="quick"), BayesianClassifier(effort="quick")],
+    expected_failed_checks=lambda _: EXPECTED,
+)
 def test_scikit_learns_own_checks(estimator, check, monkeypatch):
     # They make some 200 fits, and look at none closely.
     monkeypatch.setitem(recipe._EFFORTS, "quick", (0.02, 0.1))

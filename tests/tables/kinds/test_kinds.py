@@ -157,9 +157,7 @@ def test_cut_points_and_a_pile_are_recovered():
     cdfs = [p.cdf(grade).item() for grade in (1, 2, 3, 4)]
     # 3,000 rows leave each an error of up to 0.012.
     assert cdfs == pytest.approx(stats.norm(1).cdf([-2, -1.5, 0, 1.5]), abs=0.036)
-    p = db.fit_table(table("cost", 3000)[0], "y", method="linear").predict(
-        {"a": [-1.0, 1], "b": [0.0, 0]}
-    )
+    p = db.fit_table(table("cost", 3000)[0], "y").predict({"a": [-1.0, 1], "b": [0.0, 0]})
     assert p.cdf(0).tolist() == pytest.approx(stats.norm.cdf([1, -1]), abs=0.04)
 
 
@@ -250,7 +248,7 @@ def test_kinds_are_recognised_in_arrays():
         ("cost", "w", -1, {"weight": "w"}, "line 7.*is negative"),
         ("cost", "w", 1, {"min": 2, "max": 1}, "is empty"),
         ("count", "w", 1, {"event": "w"}, "--event does not go with --exposure"),
-        ("grade", "w", 1, {"max": 5}, "--max does not go with --task ordinal"),
+        ("count", "w", 1, {"max": 5, "task": "count"}, "--max does not go with --task count"),
         ("grade", "w", 1, {"method": "gp"}, "--method gp cannot"),
     ],
 )
