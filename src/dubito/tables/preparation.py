@@ -230,14 +230,11 @@ def _about_target(encoding: Encoding, observed: Observations, roles: Roles) -> l
         kinds.notices(encoding.outcome, observed),
     )
     count = len(observed.targets.unique())
-    if (
-        roles.task is None
-        and isinstance(outcome, NumberOutcome)
-        and count <= min(FEW_VALUES, rows / 2)
-    ):
+    is_few = count <= min(FEW_VALUES, rows / 2) and not isinstance(outcome, ClassOutcome)
+    if is_few and roles.task is None:
         notices.append(
             f"{quoted(outcome.name)} has only {count} distinct values and is taken as a quantity. "
-            "If they stand for classes, add --task classification; for grades, --task ordinal."
+            "If they stand for classes, add --task classification."
         )
     if observed.censored is not None and observed.censored.all():
         raise InputError(

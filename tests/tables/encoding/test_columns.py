@@ -15,6 +15,8 @@ from dubito.tables.encoding.features import CategoryFeature, NumberFeature
 from dubito.tables.encoding.schema import Encoding
 from dubito.tables.io.reading import read_table
 from dubito.tables.parsing import labels
+from dubito.tables.preparation import prepare
+from dubito.tables.roles import Roles
 
 SMALL = {
     "size": [None if i == 3 else i + 0.5 for i in range(12)],
@@ -51,21 +53,23 @@ def test_columns_and_gaps():
 
 
 @pytest.mark.parametrize(
-    ("values", "task", "classes", "notice"),
+    ("values", "task", "classes"),
     [
-        (["no", "Yes", " yes", "none"], None, ("no", "none", "Yes"), False),
-        (["true", "false", "Y", "0"], None, ("false", "true"), False),
-        (["1", "0", "1.0"], None, ("0", "1"), False),
-        (["1", "0", "-"], None, ("0", "1"), False),
-        (["1", "0"], "regression", None, True),
-        (["10", "9", "2"], None, None, True),
-        (["10", "9", "2"], "classification", ("2", "9", "10"), False),
+        (["no", "Yes", " yes", "none"], None, ("no", "none", "Yes")),
+        (["true", "false", "Y", "0"], None, ("false", "true")),
+        (["1", "0", "1.0"], None, ("0", "1")),
+        (["1", "0", "-"], None, ("0", "1")),
+        (["1", "0"], "regression", None),
+        (["10", "9", "2"], None, None),
+        (["10", "9", "2"], "classification", ("2", "9", "10")),
     ],
 )
-def test_which_targets_are_classes(values, task, classes, notice):
-    encoding, notices = learned({"x": range(24), "price": values * (24 // len(values))}, task=task)
-    assert getattr(encoding.outcome, "classes", None) == classes
-    assert any("--task" in text for text in notices) == (notice and task is None)
+def test_which_targets_are_classes(values, task, classes):
+    columns = {"x": range(24), "price": values * (24 // len(values))}
+    prepared = prepare(read_table(columns), "price", Roles(task=task))
+    assert getattr(prepared.encoding.outcome, "classes", None) == classes
+    is_doubtful = any("--task classification" in text for text in prepared.notices)
+    assert is_doubtful == (classes is None and task is None)
 
 
 def test_useless_columns_are_set_aside_with_a_notice(rng):

@@ -56,8 +56,8 @@ def test_whole_numbers_are_names_only_if_neighbours_differ():
     assert "taken as labels" in prepared(named).notices[0]
     smooth = visits(0, spread=0, name=int)
     smooth = smooth.assign(y=smooth["y"] + 3 * np.sin(smooth["patient"] / 9))
-    assert found(smooth.rename(columns={"patient": "key"})) == (None, None)
-    assert found(named.rename(columns={"patient": "key"})) == (None, "key")
+    assert found(smooth.rename(columns={"patient": "tag"})) == (None, None)
+    assert found(named.rename(columns={"patient": "tag"})) == (None, "tag")
     assert found(named, independent=True) == (None, None)
 
 
