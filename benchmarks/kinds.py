@@ -82,39 +82,43 @@ def concordance(risks, times, events):
     return (np.sign(risks[:, None] - risks)[is_known].mean() + 1) / 2
 
 
+def kaplan_meier(times, events, at):
+    curve = sm.SurvfuncRight(times, events)
+    return np.r_[1, curve.surv_prob][np.searchsorted(curve.surv_times, at, "right")]
+
+
+def censored_crps(cdfs, grid, times, events):
+    """Return the integrated Brier score, with each known state weighted up for those unknown."""
+    has_happened = (grid >= times[:, None]) & events[:, None]
+    weights = has_happened / kaplan_meier(times, ~events, times - 0.5).clip(1e-9)[:, None]
+    weights = weights + (grid < times[:, None]) / kaplan_meier(times, ~events, grid)
+    return (weights * np.square(cdfs - has_happened)).sum(1).mean() * grid[0]
+
+
 def survival(options):
-    heading("Table", "Largest gap to Kaplan–Meier", "CRPS", "Concordance")
+    heading("Table", "Gap on fitted rows", "Gap on held-out rows", "CRPS", "Concordance")
     for name in ("flchain", "gbsg"):
         results, event = [], dict(real_tables.KINDS[name].given)["event"]
         for train, test in splits(name, options.splits):
             times, events = test.iloc[:, -1].to_numpy(), test[event].to_numpy() == 1
-            grid = np.linspace(0, np.quantile(times, 0.9), 60)[1:]
-            curve = sm.SurvfuncRight(times, events)
-            observed = np.r_[1, curve.surv_prob][np.searchsorted(curve.surv_times, grid, "right")]
-            ours, free = (
-                m.predict(test) for m in (fit(train, event=event), fit(train, drop=event, **FREE))
-            )
-            cdfs = [np.stack([p.cdf(time).numpy() for time in grid], 1) for p in (ours, free)]
-            is_known = (grid < times[:, None]) | events[:, None]
-            crps = [
-                (np.square(f - (grid >= times[:, None])) * is_known).sum(1).mean() * grid[0]
-                for f in cdfs
-            ]
+            grid = np.linspace(0, np.quantile(times, 0.9), 30)[1:]
+            models, gaps = (fit(train, event=event), fit(train, drop=event, **FREE)), []
+            for part in (train, test):
+                predictions = [model.predict(part) for model in models]
+                cdfs = [np.stack([p.cdf(time).numpy() for time in grid], 1) for p in predictions]
+                observed = kaplan_meier(part.iloc[:, -1].to_numpy(), part[event].to_numpy(), grid)
+                gaps += [abs(1 - each.mean(0) - observed).max() for each in cdfs]
+            crps = [censored_crps(each, grid, times, events) for each in cdfs]
             old, new = matrices(train, test, [event])
-            cox = sm.PHReg(train.iloc[:, -1].to_numpy(), old, train[event].to_numpy()).fit().params
+            cox = sm.PHReg(train.iloc[:, -1].to_numpy(), old, train[event].to_numpy())
             signed = train.iloc[:, -1].clip(1) * (2 * train[event] - 1)
             parts = [train.assign(**{train.columns[-1]: signed}), test]
             trees = catboost(options, *(part.drop(columns=event) for part in parts), "Cox")
-            risks = cdfs[0][:, len(grid) // 2], new @ cox, np.array(trees["predictions"])
-            gaps = [abs(1 - f.mean(0) - observed).max() for f in cdfs]
+            risks = cdfs[0][:, len(grid) // 2], new @ cox.fit(method="bfgs").params
+            risks += (np.array(trees["predictions"]),)
             results.append([*gaps, *crps, *(concordance(r, times, events) for r in risks)])
-        row(
-            name,
-            *(
-                "; ".join(f"{v:#.3g}".rstrip(".") for v in part)
-                for part in np.split(np.mean(results, 0), [2, 4])
-            ),
-        )
+        parts = np.split(np.mean(results, 0), [2, 4, 6])
+        row(name, *("; ".join(f"{v:#.3g}".rstrip(".") for v in part) for part in parts))
 
 
 def main():

@@ -20,7 +20,7 @@ import dubito as db
 from dubito.tables.io.reading import read_table
 from dubito.tables.preparation import prepare
 from dubito.tables.roles import Roles
-from dubito.tables.structure.discovery import Search
+from dubito.tables.structure.discovery import StructureSearch
 
 
 def row(*cells):
@@ -210,7 +210,9 @@ def detection(options):
         frame = real_tables.load(name)
         plain = prepare(read_table(frame), frame.columns[-1], Roles(independent=True))
         started = time.process_time()
-        Search(plain.plain, plain.values, plain.observed).run(None, None, is_independent=False)
+        StructureSearch(plain.plain, plain.values, plain.observed).run(
+            None, None, is_independent=False
+        )
         searched = time.process_time()
         fit(frame)
         shares[name] = (searched - started) / (time.process_time() - searched)

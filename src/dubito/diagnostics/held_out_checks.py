@@ -147,7 +147,7 @@ def calibration(values: Pointwise, remedy: str) -> Check:
     repeats = 100 if count < 10**5 else 5
     simulated = (torch.bernoulli(confidence, generator=generator) for _ in range(repeats))
     by_chance = torch.stack([scores.calibration_error(confidence, hits) for hits in simulated])
-    if len(values["row"].unique()) < count and values["row"].max() >= _MIN_ROWS:
+    if "row" in values and _MIN_ROWS < len(values["row"].unique()) < count:
         misses = values["correct"] - confidence  # Those of one row tend to go together.
         by_chance *= max(
             1, standard_error(misses, values["row"]) * count / misses.norm().clamp_min(1e-9).item()

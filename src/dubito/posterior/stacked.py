@@ -69,10 +69,10 @@ class StackedPosterior(DerivedPosterior):
     def outputs(self, inputs: Inputs) -> Outputs:
         draws, noises = [], []
         for place, (member, count) in enumerate(zip(self.members, self.counts, strict=True)):
-            own = (
+            part = (
                 Inputs((inputs.args[0][:, : self.columns[place]],), {}) if self.columns else inputs
             )
-            outputs = member.distribution(member.outputs(own).drawn()).given
+            outputs = member.distribution(member.outputs(part).drawn()).given
             # By the golden ratio, which no pattern among chains or pairs of draws can match.
             index = (torch.arange(len(outputs)) * (math.sqrt(5) - 1) / 2 % 1).argsort()
             index = index[torch.arange(count) % len(index)]

@@ -288,7 +288,7 @@ def _series_figure(model: TablePosterior, history: History) -> tuple[structure.S
     return series, _figure(lambda ax: plots.forecast(*drawn, **names, ax=ax), width=9.2)
 
 
-def _spread_figure(spread: structure.Spread) -> str:
+def _spread_figure(spread: structure.LabelEffects) -> str:
     names = {"name": _short(spread.name), "unit": _short(spread.unit)}
     return _figure(lambda ax: plots.spread(spread.effects, spread.new, **names, ax=ax), height=2.9)
 

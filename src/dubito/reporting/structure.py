@@ -43,8 +43,8 @@ class Series(NamedTuple):
     has_other_inputs: bool
 
 
-class Spread(NamedTuple):
-    """A spread holds the mean effects of a column's labels, and draws of a new label's."""
+class LabelEffects(NamedTuple):
+    """These are the mean effects of a column's labels, and draws of a new label's."""
 
     name: str
     unit: str
@@ -109,9 +109,9 @@ def _samples(p: Predictive, is_classes: bool) -> Tensor:
     return 100.0 * (samples == p.probs.shape[-1] - 1).double() if is_classes else samples.double()
 
 
-def spreads(model: TablePosterior) -> list[Spread]:
+def spreads(model: TablePosterior) -> list[LabelEffects]:
     """Return the effects of the columns with many labels, the group first, with no label's name."""
-    encoding, inner, found = model.encoding, model.inner, []
+    encoding, inner, results = model.encoding, model.inner, []
     if encoding.design is None or not isinstance(inner, NetworkPosterior):
         return []
     module, outcome, layout = inner.network.module, encoding.outcome, encoding.layout
@@ -133,5 +133,5 @@ def spreads(model: TablePosterior) -> list[Spread]:
         feature = encoding.features[block.column]
         if block.column in with_intercepts and isinstance(feature, CategoryFeature):
             draws = scale * weights[:, block.place][:, :: block.width, -1].double().cpu()
-            found.append(Spread(feature.name, unit, draws[:, :-1].mean(0), draws[:, -1]))
-    return found[:_MAX_SPREADS]
+            results.append(LabelEffects(feature.name, unit, draws[:, :-1].mean(0), draws[:, -1]))
+    return results[:_MAX_SPREADS]

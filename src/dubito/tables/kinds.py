@@ -16,7 +16,7 @@ from dubito.tables.encoding.columns import MANY_LABELS
 from dubito.tables.encoding.design import Design, Effect
 from dubito.tables.encoding.observations import Observations
 from dubito.tables.encoding.targets import FEW_VALUES, refitted
-from dubito.tables.linear import Matrix, regress, training_inputs
+from dubito.tables.linear import BlockMatrix, regress, training_inputs
 from dubito.tables.models import members
 from dubito.tables.roles import Roles
 from dubito.tables.structure.dependence import pilot_rows
@@ -84,7 +84,7 @@ def settled(
     outcome, targets = encoding.outcome, observed.targets.numpy()
     if not isinstance(outcome, NumberOutcome):
         return outcome
-    pilot = _Pilot(encoding, values, observed)
+    pilot = _KindPilot(encoding, values, observed)
     if roles.task == "count":
         return _counts(outcome, observed, is_declared=True)
     if roles.task == "ordinal":
@@ -116,13 +116,13 @@ def settled(
     best: Outcome = number
     scores = pilot.scores(number)
     for rival in rivals:
-        own = pilot.scores(rival)
+        challenge = pilot.scores(rival)
         # Whole numbers that reach down to 0 or 1 are counts, unless that is clearly worse.
         is_favoured = isinstance(rival, CountOutcome) and distinct[0] <= 1
-        if not own.is_worse_than(scores, 2 if is_favoured else 0) and (
-            not isinstance(rival, GradeOutcome) or (scores.nll - own.nll).mean() > _NLL_TIE
+        if not challenge.is_worse_than(scores, 2 if is_favoured else 0) and (
+            not isinstance(rival, GradeOutcome) or (scores.nll - challenge.nll).mean() > _NLL_TIE
         ):
-            best, scores = rival, own
+            best, scores = rival, challenge
     return best
 
 
@@ -207,7 +207,7 @@ def _guessed_bounds(outcome: NumberOutcome, observed: Observations) -> tuple[flo
     return low, high
 
 
-class _Pilot:
+class _KindPilot:
     """A pilot fits linear models of several kinds, to all the rows or a sample of many."""
 
     def __init__(self, encoding: Encoding, values: Tensor, observed: Observations) -> None:
@@ -252,7 +252,7 @@ class _Pilot:
         (inputs, observed), grid = self._sample(_MAX_ROWS), np.linspace(-8, 8, 321)
         for _ in range(_CUT_ROUNDS):
             model = regress(replace(self._encoding, outcome=result), inputs, result.batch(observed))
-            means = Matrix.of(inputs, self._encoding.layout).times(model.mean)
+            means = BlockMatrix.of(inputs, self._encoding.layout).times(model.mean)
             cdfs = ndtr((grid - means) / model.noise_sd)
             cuts = np.interp(shares, np.average(cdfs, 0, observed.weights), grid)
             result = replace(result, cuts=tuple((cuts + 1e-4 * np.arange(len(cuts))).tolist()))

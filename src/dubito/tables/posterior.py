@@ -67,8 +67,8 @@ class History(NamedTuple):
         times = values[:, encoding.design.time]
         order = times.argsort(stable=True)[: int((~times.isnan()).sum())]
         if (count := _HISTORY_VALUES // values.shape[1]) < len(order):
-            some = torch.randperm(len(order), generator=torch.Generator().manual_seed(0))[:count]
-            order = order[some.sort().values]
+            chosen = torch.randperm(len(order), generator=torch.Generator().manual_seed(0))[:count]
+            order = order[chosen.sort().values]
         return cls(values[order], targets[order]) if len(order) else None
 
 

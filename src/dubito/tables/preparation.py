@@ -30,7 +30,7 @@ from dubito.tables.parsing import numbers
 from dubito.tables.roles import Roles
 from dubito.tables.structure import copies, terms, timing
 from dubito.tables.structure.copies import Codes
-from dubito.tables.structure.discovery import Findings, Search
+from dubito.tables.structure.discovery import Structure, StructureSearch
 from dubito.tables.table import Table, listed, quoted
 
 #: A mean weight that is off by more than this factor draws a notice.
@@ -134,21 +134,27 @@ def prepare(table: Table, target: str, roles: Roles) -> Prepared:
         replace(encoding, outcome=kinds.settled(encoding, values, observed, roles)),
     )
     time, group = (_index(encoding, values, role, named.get(role)) for role in ("time", "group"))
-    found = Search(encoding, values, observed).run(time, group, is_independent=roles.independent)
-    if found.time is not None:
-        outcome, times, targets = encoding.outcome, values[:, found.time], observed.targets
+    structure = StructureSearch(encoding, values, observed).run(
+        time, group, is_independent=roles.independent
+    )
+    if structure.time is not None:
+        outcome, times, targets = encoding.outcome, values[:, structure.time], observed.targets
         if (
             isinstance(outcome, GradeOutcome)
             and targets[times <= times.nanmedian()].max() < targets.max()
         ):
             outcome = kinds.settled(free, values, observed, roles, is_growing=True)
         encoding = replace(encoding, outcome=kinds.for_a_series(outcome, observed))
-    notices += [*said, *_about_target(encoding, observed, roles), *_about(found, encoding, named)]
-    if found.names:
-        encoding = _with_labels(encoding, distinct, found.names)
+    notices += [
+        *said,
+        *_about_target(encoding, observed, roles),
+        *_about(structure, encoding, named),
+    ]
+    if structure.names:
+        encoding = _with_labels(encoding, distinct, structure.names)
         values = encoding.values(distinct)
-    clusters, are_groups = _clusters(encoding, values, found)
-    additive = terms.chosen(encoding, values, observed, found)
+    clusters, are_groups = _clusters(encoding, values, structure)
+    additive = terms.chosen(encoding, values, observed, structure)
     if observed.exposures is not None:
         additive, encoding = (
             _with_exposure(e, distinct, named["exposure"]) for e in (additive, encoding)
@@ -203,13 +209,15 @@ def _repeats(encoding: Encoding, values: Tensor, observed: Observations) -> tupl
     return repeats, notices
 
 
-def _clusters(encoding: Encoding, values: Tensor, found: Findings) -> tuple[Codes | None, bool]:
+def _clusters(
+    encoding: Encoding, values: Tensor, structure: Structure
+) -> tuple[Codes | None, bool]:
     """Return the codes of the rows that stay in one fold, and whether they are groups."""
-    if found.group is not None:
-        codes = values[:, found.group].numpy()  # A label that was not kept has one row.
+    if structure.group is not None:
+        codes = values[:, structure.group].numpy()  # A label that was not kept has one row.
         return copies.codes_of([np.where(codes < 0, -1 - np.arange(len(codes)), codes)]), True
-    if found.clusters is not None:
-        return found.clusters, True
+    if structure.clusters is not None:
+        return structure.clusters, True
     return copies.same_inputs(values.numpy(), _numbers(encoding)), False
 
 
@@ -290,27 +298,27 @@ def _with_labels(encoding: Encoding, table: Table, columns: Sequence[int]) -> En
     return replace(encoding, features=tuple(features))
 
 
-def _about(found: Findings, encoding: Encoding, named: dict[str, str]) -> list[str]:
+def _about(structure: Structure, encoding: Encoding, named: dict[str, str]) -> list[str]:
     """Return a notice of each thing that was found, and not given."""
     names, target, notices = encoding.names, quoted(encoding.outcome.name), []
-    if found.names:
+    if structure.names:
         notices.append(
-            f"The numbers in {listed([names[i] for i in found.names])} are taken as labels, since "
+            f"The numbers in {listed([names[i] for i in structure.names])} are taken as labels, since "
             f"they seem to name things, and not to measure them. {_WAY_OUT}"
         )
-    if found.time is not None and "time" not in named:
+    if structure.time is not None and "time" not in named:
         notices.append(
-            f"{target} changes over {quoted(names[found.time])}, which is taken as the time, as "
+            f"{target} changes over {quoted(names[structure.time])}, which is taken as the time, as "
             f"with --time. {_WAY_OUT}"
         )
-    if found.group is not None and "group" not in named:
+    if structure.group is not None and "group" not in named:
         notices.append(
-            f"Rows with one {quoted(names[found.group])} are alike, so it is taken as their group, "
+            f"Rows with one {quoted(names[structure.group])} are alike, so it is taken as their group, "
             f"as with --group. {_WAY_OUT}"
         )
-    if found.clusters is not None:
+    if structure.clusters is not None:
         notices.append(
-            f"The rows fall into {found.clusters.max() + 1:,} clusters of near copies, as repeated "
+            f"The rows fall into {structure.clusters.max() + 1:,} clusters of near copies, as repeated "
             "measurements do, so whole clusters are held out for the scores. If a column says "
             "whose each row is, give it with --group."
         )

@@ -21,7 +21,7 @@ from dubito.tables.linear import regress, smooth, training_inputs, with_recent_n
 from dubito.tables.linear.mixed import PLAIN_GUESS
 from dubito.tables.models import members
 from dubito.tables.models.learners import PlainLearner
-from dubito.tables.models.members import LinearMember, Member, SampledMember
+from dubito.tables.models.members import LinearMember, MixtureMember, SampledMember
 from dubito.tables.models.recipe import DRAWS, Recipe
 from dubito.tables.models.sampling import Sampler, Subset
 from dubito.tables.models.splits import Kind, Split, Splitter
@@ -163,7 +163,7 @@ def _plain_models(
     return [TablePosterior(inner=posterior, encoding=encoding) for posterior in posteriors]
 
 
-def _linear(rows: Rows, subset: Tensor, curve: smooth.Curve | None = None) -> LinearMember:
+def _linear(rows: Rows, subset: Tensor, curve: smooth.TunedProcess | None = None) -> LinearMember:
     values = rows.values[subset]
     encoding, guess = rows.additive.up_to(values), curve.guess if curve else PLAIN_GUESS
     encoding = curve.added_to(encoding) if curve else encoding
@@ -176,13 +176,13 @@ def _linear(rows: Rows, subset: Tensor, curve: smooth.Curve | None = None) -> Li
 
 def _members(
     rows: Rows, subsets: Sequence[Tensor], recipe: Recipe, run: Run, device: torch.device
-) -> dict[str, Sequence[Member]]:
+) -> dict[str, Sequence[MixtureMember]]:
     """Return each kind of member, fitted to each subset."""
     linear, encoding = [_linear(rows, subset) for subset in subsets], rows.encoding
-    fitted: dict[str, Sequence[Member]] = {"linear": linear}
+    fitted: dict[str, Sequence[MixtureMember]] = {"linear": linear}
     if recipe.is_linear:
         return fitted
-    batch, curves = encoding.outcome.batch(rows.observed), list[Member]()
+    batch, curves = encoding.outcome.batch(rows.observed), list[MixtureMember]()
     for subset in subsets:
         curve = smooth.tuned(encoding, rows.values[subset], batch.take(subset))
         if curve is None or (not curves and curve.log_evidence < linear[0].model.log_evidence + 1):
@@ -197,7 +197,7 @@ def _members(
 
 
 def _mixed(
-    parts: Sequence[Member], counts: Sequence[int], *, seed: int, device: torch.device
+    parts: Sequence[MixtureMember], counts: Sequence[int], *, seed: int, device: torch.device
 ) -> TablePosterior:
     posterior, encoding = members.mixture(parts, counts, seed, device)
     return TablePosterior(inner=posterior, encoding=encoding)
@@ -205,9 +205,9 @@ def _mixed(
 
 def _mixtures(
     rows: Rows,
-    fitted: dict[str, Sequence[Member]],
+    fitted: dict[str, Sequence[MixtureMember]],
     tests: Sequence[_Test],
-    mix: Callable[[Sequence[Member], Sequence[int]], TablePosterior],
+    mix: Callable[[Sequence[MixtureMember], Sequence[int]], TablePosterior],
 ) -> tuple[TablePosterior, list[TablePosterior], list[TablePosterior], list[Check]]:
     """Return the mixture for all rows and for each split, the splits' linear models, and a note.
 
@@ -247,9 +247,9 @@ def _balanced(model: TablePosterior, rows: Rows, subset: Tensor) -> TablePosteri
     """
     if not isinstance(outcome := model.encoding.outcome, CountOutcome):
         return model
-    some = subset[:: -(-len(subset) // _BALANCED_ROWS)]
-    values, observed = rows.values[some], rows.observed[some]
-    weights = rows.repeats[some] * (1.0 if observed.weights is None else observed.weights)
+    thinned = subset[:: -(-len(subset) // _BALANCED_ROWS)]
+    values, observed = rows.values[thinned], rows.observed[thinned]
+    weights = rows.repeats[thinned] * (1.0 if observed.weights is None else observed.weights)
     means = torch.cat([p.mean.cpu() for p, _ in model.predict_pieces(values, values)])
     shift = math.log(
         (weights * observed.targets).sum().item() / (weights * means).sum().item() or 1
@@ -290,10 +290,10 @@ def _held_out(
 ) -> HeldOut:
     """Keep copies of only some rows, so that the model does not hold on to the whole table."""
     step = -(-len(test.rows) // _REPORT_ROWS)
-    some = _Test(test.kind, [(index, part[::step]) for index, part in test.parts])
-    kept, sizes = some.rows, [len(part) for _, part in some.parts]
+    thinned = _Test(test.kind, [(index, part[::step]) for index, part in test.parts])
+    kept, sizes = thinned.rows, [len(part) for _, part in thinned.parts]
     sample = RowSample(rows.source, rows.unit, rows.lines[kept.numpy()], rows.values[kept])
-    local = zip((i for i, _ in some.parts), torch.arange(len(kept)).split(sizes), strict=True)
+    local = zip((i for i, _ in thinned.parts), torch.arange(len(kept)).split(sizes), strict=True)
     arguments = models, sample.values, rows.observed[kept]
     predictions = functools.partial(_Test(test.kind, list(local)).predictions, *arguments)
     return HeldOut(

@@ -8,7 +8,7 @@ from scipy.stats import multivariate_normal
 import dubito as db
 from dubito.tables.encoding.bases import Drift
 from dubito.tables.encoding.design import Block
-from dubito.tables.linear import Matrix, MixedModel
+from dubito.tables.linear import BlockMatrix, MixedModel
 from dubito.tables.linear.likelihoods import Classes, Exact
 from dubito.tables.linear.matrix import Factor
 
@@ -25,13 +25,13 @@ def random_matrix(rng, rows, dense, shapes):
         values.append(np.c_[np.ones(rows), rng.normal(size=(rows, width - 1))])
         parts.append((np.eye(labels)[codes[-1], :, None] * values[-1][:, None]).reshape(rows, -1))
         families += list(range(max(families) + 1, max(families) + 1 + width)) * labels
-    return Matrix(columns, blocks, codes, values), np.hstack(parts), np.array(families)
+    return BlockMatrix(columns, blocks, codes, values), np.hstack(parts), np.array(families)
 
 
 def test_the_closed_form_of_one_label():
     # With σ = 2 and τ = 1, four rows with a mean residual of 1 give the effect N(0.5, 0.5).
     block = Block(0, 2, 1, 1)
-    matrix = Matrix(np.zeros((4, 1)), [block], [np.zeros(4, int)], [np.ones((4, 1))])
+    matrix = BlockMatrix(np.zeros((4, 1)), [block], [np.zeros(4, int)], [np.ones((4, 1))])
     factor = Factor([block], matrix.gram(np.ones(4)), 1 / 4, np.ones(3))
     mean = factor.solve(matrix.transposed_times(np.ones((4, 1)) / 4)[:, 0])
     assert mean[1:] == pytest.approx([0.5, 0])

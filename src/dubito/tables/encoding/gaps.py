@@ -77,8 +77,8 @@ class GapFiller:
         # One row more, since a trace cannot allow for an empty selection.
         chosen = values[torch.cat([has_gap.nonzero()[:, 0], ranks.new_zeros(1)])]
         copies = torch.where(self._gaps(chosen)[:, None], self._fillings(chosen), chosen[:, None])
-        own, steps = (torch.arange(count, device=values.device) for count in (rows, FILLINGS))
-        places = torch.where(has_gap, rows + FILLINGS * ranks + steps[:, None], own)
+        originals, steps = (torch.arange(count, device=values.device) for count in (rows, FILLINGS))
+        places = torch.where(has_gap, rows + FILLINGS * ranks + steps[:, None], originals)
         return torch.cat([values, copies.flatten(0, 1)]), places
 
     def _gaps(self, values: Tensor) -> Tensor:

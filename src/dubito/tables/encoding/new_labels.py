@@ -48,6 +48,6 @@ def _joint(
         steps = torch.arange(count, device=draws.device)[:, None]
         swaps = (checksums * 2654435761 + steps // 2 * (checksums % 9973 * 40503 + 1)) % 1000003 % 2
         index = ((steps + 2 * checksums) % count) ^ swaps
-        own = shared.gather(0, index.clamp_max(count - 1)[..., None].expand_as(shared))
-        draws, start = module.locations.added(draws, own - shared), start + block.width
+        separate = shared.gather(0, index.clamp_max(count - 1)[..., None].expand_as(shared))
+        draws, start = module.locations.added(draws, separate - shared), start + block.width
     return Outputs(draws)

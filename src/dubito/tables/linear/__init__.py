@@ -1,6 +1,6 @@
 """This package fits a table's terms alone, as a linear mixed model whose sds are inferred."""
 
-from dubito.tables.linear.matrix import Matrix
+from dubito.tables.linear.matrix import BlockMatrix
 from dubito.tables.linear.mixed import MixedModel
 from dubito.tables.linear.regression import (
     likelihood_of,

@@ -30,7 +30,7 @@ class Gram(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Matrix:
+class BlockMatrix:
     """A matrix Z has dense columns, followed by blocks of which each row touches one label's.
 
     Attributes:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from dubito.tables.encoding.design import INTERCEPT
 from dubito.tables.linear.likelihoods import Exact, RowLikelihood
-from dubito.tables.linear.matrix import Array, Factor, Matrix
+from dubito.tables.linear.matrix import Array, BlockMatrix, Factor
 from dubito.tables.linear.noise import balanced
 
 _INTERCEPT_SD, _INITIAL_SD = 5.0, 0.3
@@ -78,7 +78,7 @@ class MixedModel:
 
     @staticmethod
     def fit(
-        matrix: Matrix,
+        matrix: BlockMatrix,
         families: NDArray[np.int64],
         likelihood: RowLikelihood,
         *,
@@ -89,14 +89,14 @@ class MixedModel:
         rows, width = matrix.dense.shape
         widest = np.flatnonzero(families[:width] == np.bincount(families[:width]).argmax())
         if len(widest) <= 1.5 * rows:
-            return _Search(matrix, families, *settings).run()
+            return _EvidenceSearch(matrix, families, *settings).run()
         basis, triangle = np.linalg.qr(matrix.dense[:, widest].T.astype(float))
         kept = np.delete(np.arange(matrix.size), widest[rows:])
         dense = np.delete(matrix.dense, widest[rows:], 1).astype(float)
         dense[:, widest[:rows]] = triangle.T
         blocks = [b._replace(start=b.start - len(widest) + rows) for b in matrix.blocks]
         reduced = replace(matrix, dense=dense, blocks=blocks)
-        model = _Search(reduced, families[kept], *settings).run()
+        model = _EvidenceSearch(reduced, families[kept], *settings).run()
         model = replace(model, families=families, row_space=_RowSpace(widest, basis))
         return replace(model, mean=model.expanded(model.mean), is_informed=matrix.is_informed)
 
@@ -135,12 +135,12 @@ class MixedModel:
         return result
 
 
-class _Search:
+class _EvidenceSearch:
     """A search alternates between a Newton step for the coefficients and an update of the sds."""
 
     def __init__(
         self,
-        matrix: Matrix,
+        matrix: BlockMatrix,
         families: NDArray[np.int64],
         likelihood: RowLikelihood,
         min_noise_sd: float,
@@ -224,10 +224,12 @@ class _Search:
         outputs, steps = self.outputs + self.offsets, np.array([-1, 0, 1]) * _NOISE_STEP
         below, here, above = (likelihood.value(outputs, noise * math.exp(step)) for step in steps)
         # Without draws, γ stands for the errors of the outputs.
-        slope = (above - below) / (2 * _NOISE_STEP) + _PULL_FROM_ZERO
-        slope += determined * (self.noise is None)
-        curvature = max((2 * here - above - below) / _NOISE_STEP**2, abs(slope), 1e-9)
-        return float(np.clip(noise * math.exp(slope / curvature), self.min_noise_sd, _MAX_NOISE_SD))
+        gradient = (above - below) / (2 * _NOISE_STEP) + _PULL_FROM_ZERO
+        gradient += determined * (self.noise is None)
+        curvature = max((2 * here - above - below) / _NOISE_STEP**2, abs(gradient), 1e-9)
+        return float(
+            np.clip(noise * math.exp(gradient / curvature), self.min_noise_sd, _MAX_NOISE_SD)
+        )
 
     def _log_joint(self, outputs: Array, mean: Array) -> float:
         """Return the log likelihood and the log prior, without the prior's constant."""

@@ -8,7 +8,7 @@ from torch import Tensor
 from dubito.data import Batch
 from dubito.tables.encoding import ClassOutcome, CountOutcome, Encoding, Outcome
 from dubito.tables.linear import likelihoods
-from dubito.tables.linear.matrix import Matrix
+from dubito.tables.linear.matrix import BlockMatrix
 from dubito.tables.linear.mixed import PLAIN_GUESS, Guess, MixedModel
 
 #: The noise of a series is measured in at most so many stretches, each of at least so many rows.
@@ -47,7 +47,7 @@ def regress(
     """Fit to encoded rows, and to the targets of a batch."""
     outcome, layout = encoding.outcome, encoding.layout
     floor = getattr(outcome.likelihood, "min_sd", _MIN_DISPERSION)
-    matrix, likelihood = Matrix.of(inputs, layout), likelihood_of(outcome, batch)
+    matrix, likelihood = BlockMatrix.of(inputs, layout), likelihood_of(outcome, batch)
     return MixedModel.fit(matrix, layout.families, likelihood, min_noise_sd=floor, guess=guess)
 
 
@@ -58,7 +58,7 @@ def with_recent_noise(
     likelihood, count = likelihood_of(encoding.outcome, batch), len(times) // _STRETCH_ROWS
     if not likelihood.has_scale or count < 2:
         return model
-    outputs = Matrix.of(inputs, encoding.layout).times(model.mean)
+    outputs = BlockMatrix.of(inputs, encoding.layout).times(model.mean)
     gradient, curvature, _ = likelihood.derivatives(outputs[None], model.noise_sd)
     squares = (gradient**2 / curvature)[np.argsort(-times.numpy(), kind="stable"), 0] + 1e-300
     stretches = np.array_split(squares / squares.mean(), min(count, _STRETCHES))

@@ -22,8 +22,8 @@ _MAX_INTERVALS = 0.05
 _WAVES_PER_ROW, _MIN_WAVES, _MAX_WAVES = 4, 256, 1024
 
 
-class Curve(NamedTuple):
-    """A curve is a squared exponential kernel, with the length scales that the evidence prefers."""
+class TunedProcess(NamedTuple):
+    """This is a squared exponential kernel, with the length scales that the evidence prefers."""
 
     lines: Lines
     length_scales: Tensor
@@ -52,7 +52,7 @@ class Curve(NamedTuple):
         return replace(encoding, design=design)
 
 
-def tuned(encoding: Encoding, values: Tensor, batch: Batch) -> Curve | None:
+def tuned(encoding: Encoding, values: Tensor, batch: Batch) -> TunedProcess | None:
     """Tune a process to a batch's targets, or return None for a table that it does not suit."""
     outcome, design = encoding.outcome, encoding.design
     columns = [i for i, f in enumerate(encoding.features) if not isinstance(f, CategoryFeature)]
@@ -69,4 +69,4 @@ def tuned(encoding: Encoding, values: Tensor, batch: Batch) -> Curve | None:
     )
     lengths = values.new_tensor(result.kernel.settings["length_scale"]).expand(len(columns))
     guess = Guess(math.sqrt(result.kernel.settings["variance"]), result.noise_sd)
-    return Curve(lines, lengths, result.log_evidence, len(values), guess)
+    return TunedProcess(lines, lengths, result.log_evidence, len(values), guess)

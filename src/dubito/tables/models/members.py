@@ -36,7 +36,7 @@ class Weights(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Member(ABC):
+class MixtureMember(ABC):
     """A member is one kind of model, fitted to some rows."""
 
     encoding: Encoding
@@ -47,7 +47,7 @@ class Member(ABC):
 
 
 @dataclass(frozen=True)
-class LinearMember(Member):
+class LinearMember(MixtureMember):
     """A linear member has the terms alone, and noise of one size."""
 
     model: MixedModel
@@ -58,7 +58,7 @@ class LinearMember(Member):
 
 
 @dataclass(frozen=True)
-class SampledMember(Member):
+class SampledMember(MixtureMember):
     """A sampled member holds the draws of a network and of the terms beside it.
 
     Attributes:
@@ -113,7 +113,7 @@ def counts_of(weights: Tensor, draws: int) -> list[int]:
 
 
 def mixture(
-    members: Sequence[Member], counts: Sequence[int], seed: int, device: torch.device
+    members: Sequence[MixtureMember], counts: Sequence[int], seed: int, device: torch.device
 ) -> tuple[NetworkPosterior, Encoding]:
     """Return a posterior with so many draws of each member, and the encoding of its inputs."""
     used = [(member, count) for member, count in zip(members, counts, strict=True) if count]

@@ -68,9 +68,11 @@ def near_copies(values: Values, numbers: Sequence[int]) -> list[Codes]:
     chosen = sorted((i for i in distinct if distinct[i] > _FEW_VALUES), key=lambda i: -distinct[i])
     columns = values[:, chosen[:_MAX_COLUMNS]]
     repeating = [i for i in chosen if distinct[i] < 0.9 * len(sample)][:_MAX_COLUMNS]
-    found = _constant_together([values[:, i] for i in repeating]), _tight_clusters(columns)
+    candidates = _constant_together([values[:, i] for i in repeating]), _tight_clusters(columns)
     limit = max(2, _MAX_CLUSTER * len(values))
-    return [codes for codes in found if codes is not None and np.bincount(codes).max() <= limit]
+    return [
+        codes for codes in candidates if codes is not None and np.bincount(codes).max() <= limit
+    ]
 
 
 def _constant_together(columns: list[Values]) -> Codes | None:

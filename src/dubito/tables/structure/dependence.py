@@ -13,7 +13,7 @@ from torch import Tensor
 
 from dubito.tables.encoding import CategoryFeature, ClassOutcome, Encoding, Observations
 from dubito.tables.encoding.design import Design, DesignMatrix, Effect
-from dubito.tables.linear import Matrix, MixedModel, likelihood_of, regress, training_inputs
+from dubito.tables.linear import BlockMatrix, MixedModel, likelihood_of, regress, training_inputs
 from dubito.tables.linear.likelihoods import Exact
 from dubito.tables.linear.matrix import Array
 from dubito.tables.structure import timing
@@ -50,7 +50,7 @@ def residuals_of(encoding: Encoding, values: Tensor, observed: Observations) -> 
     )
     model = regress(encoding, inputs[rows], batch.take(rows))
     outputs, likelihood = (
-        Matrix.of(inputs, encoding.layout).times(model.mean),
+        BlockMatrix.of(inputs, encoding.layout).times(model.mean),
         likelihood_of(outcome, batch),
     )
     commonest = np.argsort(-likelihood.targets.sum(0), kind="stable")[: min(3, outcome.width - 1)]
@@ -159,10 +159,12 @@ class ResidualModels:
             parts.append(matrix.times(means[: matrix.size]))
         return self._residuals - np.concatenate(parts)
 
-    def _matrix(self, effects: Sequence[Effect], values: Tensor) -> tuple[Matrix, Codes]:
+    def _matrix(self, effects: Sequence[Effect], values: Tensor) -> tuple[BlockMatrix, Codes]:
         design = Design(effects=tuple(effects), omitted=tuple(range(len(self._features))))
         columns = DesignMatrix(design.over(self._times), self._features)
-        return Matrix.of(columns(values, torch.float64), columns.layout), columns.layout.families
+        return BlockMatrix.of(
+            columns(values, torch.float64), columns.layout
+        ), columns.layout.families
 
 
 def improvement(before: Sequence[MixedModel], after: Sequence[MixedModel]) -> float:

@@ -40,8 +40,8 @@ _DISTINCT_PERIODS = 1.8
 _MAX_TIMES, _MAX_NUMBERS, _MAX_NAMES, _MAX_SERIES, _MAX_SEASONS = 3, 100, 3, 2, 3
 
 
-class Findings(NamedTuple):
-    """These findings name features by their indices.
+class Structure(NamedTuple):
+    """A structure names features by their indices.
 
     Attributes:
         seasons: Those of the time, or else of a date that has no drift.
@@ -59,19 +59,19 @@ class Findings(NamedTuple):
 
 
 @dataclass
-class Search:
+class StructureSearch:
     """A search tests the residuals of one linear fit, which knows of no time and no group."""
 
     encoding: Encoding
     values: Tensor
     observed: Observations
 
-    def run(self, time: int | None, group: int | None, *, is_independent: bool) -> Findings:
+    def run(self, time: int | None, group: int | None, *, is_independent: bool) -> Structure:
         """Find what is not given. Among independent rows, that is only their near copies."""
         features, columns = self.encoding.features, self.values.numpy()
         if is_independent:
             clusters = copies.near_copies(columns, self.numbers)
-            return self._clustered(self._residuals([]), clusters) if clusters else Findings()
+            return self._clustered(self._residuals([]), clusters) if clusters else Structure()
         times = [i for i, f in enumerate(features) if timing.may_be_time(f, columns[:, i])]
         times.sort(key=lambda index: -len(timing.distinct(columns[:, index])))
         times = times[:_MAX_TIMES] if time is None else [time]
@@ -81,31 +81,34 @@ class Search:
         clusters = [] if group is not None else copies.near_copies(columns, numbers)
         names = [i for i in numbers if self._may_be_names(i)][:_MAX_NUMBERS]
         if not (times or many or names or clusters):
-            return Findings()
+            return Structure()
         headed = [i for i in names if self._is_headed(i, _OF_PEOPLE, _OF_THINGS)]
         residuals = self._residuals(omitted := [*times, *echoes, *many, *headed])
         names = headed + self._names(residuals, omitted, [i for i in names if i not in headed])
         candidates = [*many, *filter(self._may_be_group, names)]
         groups = self._groups(residuals, candidates)
-        found, series = Findings(), self._series([*groups, *headed] if group is None else [group])
+        structure, series = (
+            Structure(),
+            self._series([*groups, *headed] if group is None else [group]),
+        )
         for candidate in times:
             is_alone = isinstance(features[0], DateFeature) and len(features) == 1
             tried, rest = self._timing(
                 residuals, candidate, series, is_given=time is not None or is_alone
             )
-            found = tried if tried.time is not None or not found.seasons else found
-            if found.time is not None:
+            structure = tried if tried.time is not None or not structure.seasons else structure
+            if structure.time is not None:
                 # A label of a period, such as a week's name, has no effect beside the drift.
                 groups, residuals = self._groups(rest, candidates), rest
                 break
         group = next(iter(groups), None) if group is None else group
         names = [i for i in names if i in groups or i in headed]
-        if group is None and found.time is None:
-            return found._replace(
+        if group is None and structure.time is None:
+            return structure._replace(
                 names=names, clusters=self._clustered(residuals, clusters).clusters
             )
         first = [*([] if group is None else [group]), *headed]
-        return found._replace(group=group, names=names, series=self._series(first))
+        return structure._replace(group=group, names=names, series=self._series(first))
 
     @property
     def numbers(self) -> list[int]:
@@ -150,9 +153,9 @@ class Search:
     def _codes(self, column: int) -> Codes:
         return codes_of([self.values[:, column].numpy()])
 
-    def _clustered(self, residuals: Array, candidates: Sequence[Codes]) -> Findings:
+    def _clustered(self, residuals: Array, candidates: Sequence[Codes]) -> Structure:
         alike = (codes for codes in candidates if dependence.correlation_within(residuals, codes))
-        return Findings(clusters=next(alike, None))
+        return Structure(clusters=next(alike, None))
 
     def _residuals(self, omitted: Sequence[int]) -> Array:
         encoding = replace(self.encoding, design=Design(omitted=tuple(omitted)))
@@ -170,12 +173,12 @@ class Search:
 
     def _groups(self, residuals: Array, columns: Sequence[int]) -> list[int]:
         """Return the columns that have effects even after those of the stronger ones."""
-        found: list[int] = []
+        groups: list[int] = []
         residuals = self._views(residuals, columns) if columns else residuals
-        while len(found) < _MAX_NAMES and (ranked := self._ranked(residuals, columns)):
-            found, columns = [*found, ranked[0]], ranked[1:]
+        while len(groups) < _MAX_NAMES and (ranked := self._ranked(residuals, columns)):
+            groups, columns = [*groups, ranked[0]], ranked[1:]
             residuals = dependence.without_means(residuals, self._codes(ranked[0]))
-        return found
+        return groups
 
     def _series(self, first: Sequence[int]) -> list[int]:
         """Return the labels that most set the target apart, after those that come `first`."""
@@ -191,7 +194,7 @@ class Search:
 
     def _timing(
         self, residuals: Array, time: int, series: Sequence[int], *, is_given: bool
-    ) -> tuple[Findings, Array]:
+    ) -> tuple[Structure, Array]:
         """Test a time, and return its seasons with the residuals that its drift leaves.
 
         The groups' own levels are in both models, or groups that come and go would seem a drift.
@@ -225,5 +228,5 @@ class Search:
         if not is_given:
             is_seasonal = isinstance(feature, DateFeature) and len(fixed) > len(levels)
             is_seasonal = is_seasonal and dependence.improvement(models.fit(levels), still) > 0
-            return Findings(seasons=seasons if is_seasonal else ()), residuals
-        return Findings(time, seasons), models.without_shared(effects, drifting)
+            return Structure(seasons=seasons if is_seasonal else ()), residuals
+        return Structure(time, seasons), models.without_shared(effects, drifting)

@@ -24,7 +24,7 @@ from dubito.tables.encoding.targets import FEW_VALUES, transformed
 from dubito.tables.linear import MixedModel, regress, smooth, training_inputs
 from dubito.tables.structure import dependence, timing
 from dubito.tables.structure.copies import Codes
-from dubito.tables.structure.discovery import Findings
+from dubito.tables.structure.discovery import Structure
 
 #: Among many labels, the network sees those that have this share of the rows, and so many rows.
 _INDICATED_SHARE, _INDICATED_ROWS = 0.02, 20
@@ -40,32 +40,36 @@ _MIN_DETERMINED = 1.0
 _CLEARLY_BETTER, _MAX_DOUBTFUL = 9.0, 30
 
 
-def chosen(encoding: Encoding, values: Tensor, observed: Observations, found: Findings) -> Encoding:
+def chosen(
+    encoding: Encoding, values: Tensor, observed: Observations, structure: Structure
+) -> Encoding:
     """Return the encoding with a design, and with what the network sees of each feature."""
-    features = [_for_network(f, i, values, found) for i, f in enumerate(encoding.features)]
-    if found.time is not None:
+    features = [_for_network(f, i, values, structure) for i, f in enumerate(encoding.features)]
+    if structure.time is not None:
         numbers = [i for i, f in enumerate(features) if not isinstance(f, CategoryFeature)]
-        for index in (found.time, *timing.echoes(values.numpy(), found.time, numbers)):
+        for index in (structure.time, *timing.echoes(values.numpy(), structure.time, numbers)):
             features[index] = replace(features[index], time_input="hidden")  # type: ignore[arg-type]
     encoding = replace(encoding, features=tuple(features))
-    plain, doubtful = _lines(encoding, values, found.time)
-    effects = [Effect((), i) for i, f in enumerate(features) if _is_looked_up(f, i, found)]
-    effects += [Effect((season,)) for season in found.seasons]
-    optional = _slopes(encoding, values, observed, found)
-    if found.time is not None:
-        trend = Line.of(values, found.time)
+    plain, doubtful = _lines(encoding, values, structure.time)
+    effects = [Effect((), i) for i, f in enumerate(features) if _is_looked_up(f, i, structure)]
+    effects += [Effect((season,)) for season in structure.seasons]
+    optional = _slopes(encoding, values, observed, structure)
+    if structure.time is not None:
+        trend = Line.of(values, structure.time)
         effects += timing.core_effects(trend, len(values))
-        optional += timing.optional_effects(trend, found.seasons, found.series)
-    pilot = _Pilot(encoding, values, observed, Design(plain, (), found.time, found.group))
+        optional += timing.optional_effects(trend, structure.seasons, structure.series)
+    pilot = _DesignPilot(
+        encoding, values, observed, Design(plain, (), structure.time, structure.group)
+    )
     optional = [effect for effect in optional if pilot.affords(effects, effect)]
     pilot.choose_scales([*effects, *optional], doubtful)
     if optional:
         model, families = pilot.fit([*effects, *optional])
         pairs = zip(optional, families[len(effects) :], strict=True)
         effects += [effect for effect, f in pairs if model.determined[f] >= _MIN_DETERMINED]
-    if found.time is None:
+    if structure.time is None:
         return pilot.encoding_with(effects)
-    shocks = timing.shocks(found.time, pilot.times, len(values))
+    shocks = timing.shocks(structure.time, pilot.times, len(values))
     trials = [effects, *([*effects, shock] for shock in shocks)]
     before, effects = max(
         ((pilot.fit(t)[0].log_evidence, t) for t in trials), key=lambda pair: pair[0]
@@ -75,20 +79,22 @@ def chosen(encoding: Encoding, values: Tensor, observed: Observations, found: Fi
         changing = [*effects, *timing.changing_slopes(trend, Lines(tuple(inputs)))]
         if pilot.fit(changing)[0].log_evidence > before + dependence.MIN_GAIN:
             effects, is_seen = changing, True
-    features[found.time] = replace(features[found.time], time_input="held" if is_seen else "hidden")  # type: ignore[arg-type]
+    features[structure.time] = replace(
+        features[structure.time], time_input="held" if is_seen else "hidden"
+    )  # type: ignore[arg-type]
     return replace(pilot.encoding_with(effects), features=tuple(features))
 
 
-def _is_looked_up(feature: Feature, index: int, found: Findings) -> bool:
+def _is_looked_up(feature: Feature, index: int, structure: Structure) -> bool:
     is_labels = isinstance(feature, CategoryFeature)
-    return index == found.group or (is_labels and getattr(feature, "count", 0) >= MANY_LABELS)
+    return index == structure.group or (is_labels and getattr(feature, "count", 0) >= MANY_LABELS)
 
 
-def _for_network(feature: Feature, index: int, values: Tensor, found: Findings) -> Feature:
+def _for_network(feature: Feature, index: int, values: Tensor, structure: Structure) -> Feature:
     """Leave rare labels and groups to their effects, or the network would learn them by heart."""
-    if not isinstance(feature, CategoryFeature) or not _is_looked_up(feature, index, found):
+    if not isinstance(feature, CategoryFeature) or not _is_looked_up(feature, index, structure):
         return feature
-    if index == found.group:
+    if index == structure.group:
         return replace(feature, indicators=0, expects_new=True, has_effects=True)
     counts = values[:, index][values[:, index] >= 0].long().bincount()
     least = max(_INDICATED_ROWS, _INDICATED_SHARE * len(values))
@@ -112,15 +118,17 @@ def _lines(
 
 
 def _slopes(
-    encoding: Encoding, values: Tensor, observed: Observations, found: Findings
+    encoding: Encoding, values: Tensor, observed: Observations, structure: Structure
 ) -> list[Effect]:
     """Return each group's own slope, on the inputs that go most with the target within groups."""
-    if found.group is None:
+    if structure.group is None:
         return []
-    codes = values[:, found.group].unique(return_inverse=True)[1].numpy()
+    codes = values[:, structure.group].unique(return_inverse=True)[1].numpy()
     if len(codes) < _ROWS_FOR_SLOPES * (codes.max() + 1):
         return []
-    return [Effect((line,), found.group) for line in _strongest(encoding, values, observed, codes)]
+    return [
+        Effect((line,), structure.group) for line in _strongest(encoding, values, observed, codes)
+    ]
 
 
 def _strongest(
@@ -137,7 +145,7 @@ def _strongest(
     return sorted(links, key=lambda line: -links[line])[:_MAX_SLOPES]
 
 
-class _Pilot:
+class _DesignPilot:
     """A pilot tries designs on all the rows, or on a sample of many."""
 
     def __init__(
@@ -234,8 +242,12 @@ class _Pilot:
         batch, targets = outcome.batch(self._observed), self._observed.targets
         if curve := smooth.tuned(encoding, self._values, batch):
             evidence = max(evidence, curve.log_evidence)
-        slopes = outcome.transform.log_jacobian(targets) if outcome.transform else 0 * targets
-        slopes = (slopes - np.log(outcome.sd)) * (1 if batch.weights is None else batch.weights)
+        log_jacobians = (
+            outcome.transform.log_jacobian(targets) if outcome.transform else 0 * targets
+        )
+        log_jacobians = (log_jacobians - np.log(outcome.sd)) * (
+            1 if batch.weights is None else batch.weights
+        )
         # An interval has the same probability on any scale.
         is_exact = slice(None) if batch.bounds is None else batch.bounds[:, 0] == batch.bounds[:, 1]
-        return evidence + slopes[is_exact].sum().item()
+        return evidence + log_jacobians[is_exact].sum().item()

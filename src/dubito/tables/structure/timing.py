@@ -84,11 +84,11 @@ def seasons(feature: Feature, column: int, times: Values) -> list[Season]:
             )
         periods = [period for period in periods if span > 1.5 * period]
     finest = min(step, float(np.quantile(np.diff(times), 0.1)))
-    found = [Season(column, p, min(_MAX_HARMONICS, int(p / finest / 2 + 0.05))) for p in periods]
+    resolved = [Season(column, p, min(_MAX_HARMONICS, int(p / finest / 2 + 0.05))) for p in periods]
     # A year's finest harmonics would only repeat the week, and a week's the day.
     return [
         Season(column, s.period, min(s.harmonics, 3)) if s.period == 7 and step < 1 else s
-        for s in found
+        for s in resolved
         if s.harmonics
     ]
 
@@ -102,8 +102,8 @@ def trial_effects(trend: Line, labels: Sequence[int]) -> list[Effect]:
 def core_effects(trend: Line, rows: int) -> list[Effect]:
     """Return a trend, and a level and a slope that both drift."""
     level = Drift(trend.column, "level", _steps(rows))
-    slope = Drift(trend.column, "slope", 2 * _COARSE_STEPS)
-    return [Effect((trend,)), Effect((level,)), Effect((slope,))]
+    bend = Drift(trend.column, "slope", 2 * _COARSE_STEPS)
+    return [Effect((trend,)), Effect((level,)), Effect((bend,))]
 
 
 def shocks(column: int, times: Values, rows: int) -> list[Effect]:
