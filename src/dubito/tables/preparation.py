@@ -30,7 +30,7 @@ from dubito.tables.parsing import numbers
 from dubito.tables.roles import Roles
 from dubito.tables.structure import copies, terms, timing
 from dubito.tables.structure.copies import Codes
-from dubito.tables.structure.discovery import Structure, StructureSearch
+from dubito.tables.structure.discovery import RowDependence, StructureSearch
 from dubito.tables.table import Table, listed, quoted
 
 #: A mean weight that is off by more than this factor draws a notice.
@@ -210,7 +210,7 @@ def _repeats(encoding: Encoding, values: Tensor, observed: Observations) -> tupl
 
 
 def _clusters(
-    encoding: Encoding, values: Tensor, structure: Structure
+    encoding: Encoding, values: Tensor, structure: RowDependence
 ) -> tuple[Codes | None, bool]:
     """Return the codes of the rows that stay in one fold, and whether they are groups."""
     if structure.group is not None:
@@ -298,28 +298,28 @@ def _with_labels(encoding: Encoding, table: Table, columns: Sequence[int]) -> En
     return replace(encoding, features=tuple(features))
 
 
-def _about(structure: Structure, encoding: Encoding, named: dict[str, str]) -> list[str]:
+def _about(structure: RowDependence, encoding: Encoding, named: dict[str, str]) -> list[str]:
     """Return a notice of each thing that was found, and not given."""
     names, target, notices = encoding.names, quoted(encoding.outcome.name), []
     if structure.names:
         notices.append(
-            f"The numbers in {listed([names[i] for i in structure.names])} are taken as labels, since "
-            f"they seem to name things, and not to measure them. {_WAY_OUT}"
+            f"The numbers in {listed([names[i] for i in structure.names])} are taken as labels, "
+            f"since they seem to name things, and not to measure them. {_WAY_OUT}"
         )
     if structure.time is not None and "time" not in named:
         notices.append(
-            f"{target} changes over {quoted(names[structure.time])}, which is taken as the time, as "
-            f"with --time. {_WAY_OUT}"
+            f"{target} changes over {quoted(names[structure.time])}, which is taken as the time, "
+            f"as with --time. {_WAY_OUT}"
         )
     if structure.group is not None and "group" not in named:
         notices.append(
-            f"Rows with one {quoted(names[structure.group])} are alike, so it is taken as their group, "
-            f"as with --group. {_WAY_OUT}"
+            f"Rows with one {quoted(names[structure.group])} are alike, so it is taken as their "
+            f"group, as with --group. {_WAY_OUT}"
         )
     if structure.clusters is not None:
         notices.append(
-            f"The rows fall into {structure.clusters.max() + 1:,} clusters of near copies, as repeated "
-            "measurements do, so whole clusters are held out for the scores. If a column says "
-            "whose each row is, give it with --group."
+            f"The rows fall into {structure.clusters.max() + 1:,} clusters of near copies, as "
+            "repeated measurements do, so whole clusters are held out for the scores. If a column "
+            "says whose each row is, give it with --group."
         )
     return notices

@@ -40,7 +40,7 @@ _DISTINCT_PERIODS = 1.8
 _MAX_TIMES, _MAX_NUMBERS, _MAX_NAMES, _MAX_SERIES, _MAX_SEASONS = 3, 100, 3, 2, 3
 
 
-class Structure(NamedTuple):
+class RowDependence(NamedTuple):
     """A structure names features by their indices.
 
     Attributes:
@@ -66,12 +66,12 @@ class StructureSearch:
     values: Tensor
     observed: Observations
 
-    def run(self, time: int | None, group: int | None, *, is_independent: bool) -> Structure:
+    def run(self, time: int | None, group: int | None, *, is_independent: bool) -> RowDependence:
         """Find what is not given. Among independent rows, that is only their near copies."""
         features, columns = self.encoding.features, self.values.numpy()
         if is_independent:
             clusters = copies.near_copies(columns, self.numbers)
-            return self._clustered(self._residuals([]), clusters) if clusters else Structure()
+            return self._clustered(self._residuals([]), clusters) if clusters else RowDependence()
         times = [i for i, f in enumerate(features) if timing.may_be_time(f, columns[:, i])]
         times.sort(key=lambda index: -len(timing.distinct(columns[:, index])))
         times = times[:_MAX_TIMES] if time is None else [time]
@@ -81,14 +81,14 @@ class StructureSearch:
         clusters = [] if group is not None else copies.near_copies(columns, numbers)
         names = [i for i in numbers if self._may_be_names(i)][:_MAX_NUMBERS]
         if not (times or many or names or clusters):
-            return Structure()
+            return RowDependence()
         headed = [i for i in names if self._is_headed(i, _OF_PEOPLE, _OF_THINGS)]
         residuals = self._residuals(omitted := [*times, *echoes, *many, *headed])
         names = headed + self._names(residuals, omitted, [i for i in names if i not in headed])
         candidates = [*many, *filter(self._may_be_group, names)]
         groups = self._groups(residuals, candidates)
         structure, series = (
-            Structure(),
+            RowDependence(),
             self._series([*groups, *headed] if group is None else [group]),
         )
         for candidate in times:
@@ -153,9 +153,9 @@ class StructureSearch:
     def _codes(self, column: int) -> Codes:
         return codes_of([self.values[:, column].numpy()])
 
-    def _clustered(self, residuals: Array, candidates: Sequence[Codes]) -> Structure:
+    def _clustered(self, residuals: Array, candidates: Sequence[Codes]) -> RowDependence:
         alike = (codes for codes in candidates if dependence.correlation_within(residuals, codes))
-        return Structure(clusters=next(alike, None))
+        return RowDependence(clusters=next(alike, None))
 
     def _residuals(self, omitted: Sequence[int]) -> Array:
         encoding = replace(self.encoding, design=Design(omitted=tuple(omitted)))
@@ -194,7 +194,7 @@ class StructureSearch:
 
     def _timing(
         self, residuals: Array, time: int, series: Sequence[int], *, is_given: bool
-    ) -> tuple[Structure, Array]:
+    ) -> tuple[RowDependence, Array]:
         """Test a time, and return its seasons with the residuals that its drift leaves.
 
         The groups' own levels are in both models, or groups that come and go would seem a drift.
@@ -228,5 +228,5 @@ class StructureSearch:
         if not is_given:
             is_seasonal = isinstance(feature, DateFeature) and len(fixed) > len(levels)
             is_seasonal = is_seasonal and dependence.improvement(models.fit(levels), still) > 0
-            return Structure(seasons=seasons if is_seasonal else ()), residuals
-        return Structure(time, seasons), models.without_shared(effects, drifting)
+            return RowDependence(seasons=seasons if is_seasonal else ()), residuals
+        return RowDependence(time, seasons), models.without_shared(effects, drifting)

@@ -24,7 +24,7 @@ from dubito.tables.encoding.targets import FEW_VALUES, transformed
 from dubito.tables.linear import MixedModel, regress, smooth, training_inputs
 from dubito.tables.structure import dependence, timing
 from dubito.tables.structure.copies import Codes
-from dubito.tables.structure.discovery import Structure
+from dubito.tables.structure.discovery import RowDependence
 
 #: Among many labels, the network sees those that have this share of the rows, and so many rows.
 _INDICATED_SHARE, _INDICATED_ROWS = 0.02, 20
@@ -41,7 +41,7 @@ _CLEARLY_BETTER, _MAX_DOUBTFUL = 9.0, 30
 
 
 def chosen(
-    encoding: Encoding, values: Tensor, observed: Observations, structure: Structure
+    encoding: Encoding, values: Tensor, observed: Observations, structure: RowDependence
 ) -> Encoding:
     """Return the encoding with a design, and with what the network sees of each feature."""
     features = [_for_network(f, i, values, structure) for i, f in enumerate(encoding.features)]
@@ -80,17 +80,18 @@ def chosen(
         if pilot.fit(changing)[0].log_evidence > before + dependence.MIN_GAIN:
             effects, is_seen = changing, True
     features[structure.time] = replace(
-        features[structure.time], time_input="held" if is_seen else "hidden"
-    )  # type: ignore[arg-type]
+        features[structure.time],
+        time_input="held" if is_seen else "hidden",  # type: ignore[arg-type]
+    )
     return replace(pilot.encoding_with(effects), features=tuple(features))
 
 
-def _is_looked_up(feature: Feature, index: int, structure: Structure) -> bool:
+def _is_looked_up(feature: Feature, index: int, structure: RowDependence) -> bool:
     is_labels = isinstance(feature, CategoryFeature)
     return index == structure.group or (is_labels and getattr(feature, "count", 0) >= MANY_LABELS)
 
 
-def _for_network(feature: Feature, index: int, values: Tensor, structure: Structure) -> Feature:
+def _for_network(feature: Feature, index: int, values: Tensor, structure: RowDependence) -> Feature:
     """Leave rare labels and groups to their effects, or the network would learn them by heart."""
     if not isinstance(feature, CategoryFeature) or not _is_looked_up(feature, index, structure):
         return feature
@@ -118,7 +119,7 @@ def _lines(
 
 
 def _slopes(
-    encoding: Encoding, values: Tensor, observed: Observations, structure: Structure
+    encoding: Encoding, values: Tensor, observed: Observations, structure: RowDependence
 ) -> list[Effect]:
     """Return each group's own slope, on the inputs that go most with the target within groups."""
     if structure.group is None:
