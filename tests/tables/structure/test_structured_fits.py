@@ -226,3 +226,14 @@ def test_few_smooth_rows_are_fitted_as_by_a_process_with_no_row_stored():
     errors = [np.sqrt(np.square(m.predict(x[40:]) - y[40:]).mean()) for m in (ours, process)]
     assert errors[0] < 1.5 * errors[1]
     assert all(40 not in tensor.shape for tensor in ours.posterior_.serialise()[1].values())
+
+
+@pytest.mark.parametrize("bend", [0.0, 0.5])
+def test_a_difference_of_collinear_inputs_is_learned(bend):
+    rng = np.random.default_rng(0)
+    a, gap, noise = rng.normal(size=(3, 1000))
+    c = rng.uniform(-2, 2, 1000)
+    frame = pd.DataFrame({"a": a, "b": a + 0.02 * gap, "c": c})
+    frame["y"] = gap + bend * np.sin(2 * c) + 0.1 * noise
+    model = db.fit_table(frame[:500], "y", effort="quick")
+    assert db.evaluate(model, frame[500:])["rmse"] < 0.13

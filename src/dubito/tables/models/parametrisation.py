@@ -30,6 +30,8 @@ _TERM_SPREAD = 1.0
 _FEW_ROWS, _MIN_SPREAD = 100, 0.05
 #: Their prior means lie so many of those sds below 0, for the location and for the noise.
 _LOCATION_SHRINKAGE, _NOISE_SHRINKAGE = 0.7, 1.2
+#: A standardised number has slopes of a larger sd only where collinear inputs cancel each other.
+_MAX_SLOPE_SD = 3.0
 #: A prior of this precision holds a log scale still.
 _HELD = 1e8
 
@@ -58,6 +60,15 @@ class Parametrisation:
         self._network = replace(network, widths=(len(self._inputs), *network.widths[1:]))
         self._families = torch.from_numpy(layout.families)
         self._sds = torch.from_numpy(linear.sds).float()[self._families]
+        # Slopes that cancel make a narrow valley, which shortens the steps of every weight. So they
+        # get a unit scale and start from 0, and the exact line is left to the linear member.
+        is_slope, is_number = (
+            self._families == INPUTS,
+            not isinstance(encoding.outcome, ClassOutcome),
+        )
+        self._is_cancelling = is_number and bool((self._sds[is_slope] > _MAX_SLOPE_SD).any())
+        if self._is_cancelling:
+            self._sds[is_slope] = 1
         if self._is_screened:
             sources = torch.from_numpy(layout.sources)
             shares = relevance / relevance.square().mean().sqrt()
@@ -96,10 +107,11 @@ class Parametrisation:
         module, mean = self._built(seed), torch.from_numpy(linear.mean).float()
         if len(self._look_ups):
             mean = torch.from_numpy(linear.draw(1, np.random.default_rng(seed))[0][0])
-        if self._is_screened:
+        if self._is_screened or self._is_cancelling:
             mean = mean * (self._families != INPUTS)[:, None]
         module.terms["coefficients"].copy_(mean[self._sampled] / self._sds[self._sampled, None])
-        noise = biases(self._encoding, torch.tensor([max(linear.noise_sd, 0.1)]))
+        noise_sd = 1.0 if self._is_cancelling else max(linear.noise_sd, 0.1)
+        noise = biases(self._encoding, torch.tensor([noise_sd]))
         *_, last = module.layers.parameters()
         last.copy_(self._locations.added(last + noise[0], mean[0]))
         return module
