@@ -235,9 +235,15 @@ class BayesianRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]
         random_state: Any = 0,
         n_jobs: int | None = None,
     ) -> None:
-        rows: dict[str, Any] = {"time": time, "group": group, "independent": independent}
         super().__init__(
-            method, weight=weight, effort=effort, random_state=random_state, n_jobs=n_jobs, **rows
+            method,
+            time=time,
+            group=group,
+            independent=independent,
+            weight=weight,
+            effort=effort,
+            random_state=random_state,
+            n_jobs=n_jobs,
         )
         self.task, self.min, self.max, self.exposure, self.event = task, min, max, exposure, event
 

@@ -137,8 +137,7 @@ def effect(
         return style.legend(ax, loc="upper center", ncols=2)
     is_dated = str(getattr(values, "dtype", None)).startswith("datetime")
     values, ax = values if is_dated else _flat(values)[0], style.axis(ax, name, of)
-    ax.fill_between(values, lower, upper, color=style.BLUE, alpha=0.2, lw=0, label="95% band")
-    ax.plot(values, mean, label="average", **style.line(0))
+    _line_in_band(ax, values, mean, lower, upper, label="average")
     ax.tick_params(axis="x", labelrotation=30 * is_dated)
     return style.legend(ax)
 
@@ -160,8 +159,7 @@ def forecast(
     ax.plot(
         past, *_flat(truth), color=style.GREY, marker=".", markersize=3, lw=0.8, label="observed"
     )
-    ax.fill_between(times, lower, upper, color=style.BLUE, alpha=0.2, lw=0, label="95% band")
-    ax.plot(times, mean, label="forecast", **style.line(0))
+    _line_in_band(ax, times, mean, lower, upper, label="forecast")
     return style.legend(ax, ncols=3)
 
 
@@ -270,3 +268,10 @@ def _classes(probs: Any, labels: Any) -> tuple[NDArray[np.float64], NDArray[np.i
 def _thin(values: NDArray[np.float64], most: int) -> NDArray[np.float64]:
     """Return evenly spaced values, no more than `most` of them."""
     return values[:: -(-len(values) // most)]
+
+
+def _line_in_band(
+    ax: "style.Axes", places: Any, mean: Any, lower: Any, upper: Any, *, label: str
+) -> None:
+    ax.fill_between(places, lower, upper, color=style.BLUE, alpha=0.2, lw=0, label="95% band")
+    ax.plot(places, mean, label=label, **style.line(0))

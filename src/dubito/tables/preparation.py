@@ -115,24 +115,18 @@ def prepare(table: Table, target: str, roles: Roles) -> Prepared:
     remedy = "Drop columns, or take a part of the rows."
     require_memory(10 * 4 * len(labelled) * encoding.width, torch.device("cpu"), what, remedy)
     kinds.require_possible(encoding.outcome, labelled, roles)
-    values, observed = (
-        encoding.values(labelled),
-        encoding.observations(labelled, named.get("exposure")),
-    )
+    values = encoding.values(labelled)
+    observed = encoding.observations(labelled, named.get("exposure"))
     repeats, said = _repeats(encoding, values, observed)
     if len(rows := np.flatnonzero(repeats)) < len(repeats):
         distinct, repeats = labelled.rows(rows), repeats[rows]
         encoding, again = learn(distinct)
         notices += [notice for notice in again if notice not in notices]
-        values, observed = (
-            encoding.values(distinct),
-            encoding.observations(distinct, named.get("exposure")),
-        )
+        values = encoding.values(distinct)
+        observed = encoding.observations(distinct, named.get("exposure"))
         encoding = _keeping_class_shares(encoding, observed, repeats)
-    free, encoding = (
-        encoding,
-        replace(encoding, outcome=kinds.settled(encoding, values, observed, roles)),
-    )
+    free = encoding
+    encoding = replace(free, outcome=kinds.settled(free, values, observed, roles))
     time, group = (_index(encoding, values, role, named.get(role)) for role in ("time", "group"))
     structure = StructureSearch(encoding, values, observed).run(
         time, group, is_independent=roles.independent

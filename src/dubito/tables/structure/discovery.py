@@ -41,7 +41,7 @@ _MAX_TIMES, _MAX_NUMBERS, _MAX_NAMES, _MAX_SERIES, _MAX_SEASONS = 3, 100, 3, 2, 
 
 
 class RowDependence(NamedTuple):
-    """A structure names features by their indices.
+    """This says how rows depend on each other, and names features by their indices.
 
     Attributes:
         seasons: Those of the time, or else of a date that has no drift.
