@@ -13,7 +13,9 @@
 
 #define VARIANT dubito_avx2
 #define LANES 8
-#define BLOCK 2
+#define UNITS 6
+#define SPAN 2
+#define OUTER_WIDTH 3
 #define INTRINSIC(name) _mm256_##name##_ps
 #include "variant.h"
 

@@ -13,7 +13,9 @@
 
 #define VARIANT dubito_avx512
 #define LANES 16
-#define BLOCK 4
+#define UNITS 4
+#define SPAN 4
+#define OUTER_WIDTH 4
 #define INTRINSIC(name) _mm512_##name##_ps
 #include "variant.h"
 

@@ -1,4 +1,4 @@
-/* The kernel for any processor: vectors of 4 floats, which is SSE2 or NEON. */
+/* The kernel for any processor: vectors of 4 floats, in 16 registers of SSE2 or 32 of NEON. */
 #include <math.h>
 #include <string.h>
 
@@ -6,11 +6,18 @@
 
 #define VARIANT dubito_baseline
 #define LANES 4
+#define UNITS 4
+#if defined(__aarch64__)
+#include <arm_neon.h>
+#define INTRINSIC(name) v##name##q_f32
+#define SPAN 4
+#define OUTER_WIDTH 4
+#else
 #if defined(__x86_64__)
 #include <xmmintrin.h>
 #define INTRINSIC(name) _mm_##name##_ps
-#define BLOCK 2
-#else
-#define BLOCK 4
+#endif
+#define SPAN 2
+#define OUTER_WIDTH 2
 #endif
 #include "variant.h"

@@ -48,10 +48,11 @@ static const float *weights_at(const Job *job, const float *position, float *scr
 }
 
 /* Returns the last layer's values. */
-static Column *forward(const Job *job, const float *weights, int64_t tile, Column *values) {
+static Column *forward(const Job *job, const float *weights, int64_t tile, int keeps_derivatives,
+                       Column *values) {
     const Column *in = tile_inputs(job, tile);
     for (const Layer *layer = job->layers;; layer++) {
-        layer_forward(layer, weights, in, values, values + layer->outputs);
+        layer_forward(layer, weights, in, values, keeps_derivatives ? values + layer->outputs : NULL);
         if (layer == job->layers + job->depth - 1) break;
         in = values;
         values += 2 * layer->outputs;
@@ -67,13 +68,15 @@ static void backward(const Job *job, const float *weights, int64_t tile, Column 
     const Layer *layer = job->layers + job->depth - 1;
     if (layer->activation != IDENTITY)
         for (int64_t j = 0; j < layer->outputs; j++)
-            for (int v = 0; v < VECTORS; v++) delta[j][v] *= values[layer->outputs + j][v];
+            for (int v = 0; v < VECTORS; v++)
+                delta[j][v] = layer->activation == RELU
+                                  ? finish(TIMES_STEP, delta[j][v], &values[j][v])
+                                  : delta[j][v] * values[layer->outputs + j][v];
     for (; layer > job->layers; layer--) {
         values -= 2 * layer->inputs;
         Column *derivative = values + layer->inputs;
         layer_gradient(layer, delta, values, sums);
-        layer_backward(layer, weights, delta,
-                       layer[-1].activation == IDENTITY ? NULL : derivative, derivative);
+        layer_backward(layer, weights, delta, values, derivative);
         delta = derivative;
     }
     layer_gradient(layer, delta, tile_inputs(job, tile), sums);
@@ -83,6 +86,28 @@ INLINE int all_zero(const float *weights) {
     for (int row = 0; row < TILE; row++)
         if (weights[row] != 0.0f) return 0;
     return 1;
+}
+
+/* Adds the prior's gradient, and returns its log density. */
+static double add_prior(const Job *job, const float *restrict position, float *restrict gradient) {
+    typedef double wide __attribute__((vector_size(8 * LANES)));
+    const float *mean = job->prior_mean, *precision = job->prior_precision;
+    wide lanes = {0};
+    int64_t i = 0;
+    for (; i + LANES <= job->size; i += LANES) {
+        vec offset = *(const vec *)(position + i) - *(const vec *)(mean + i);
+        vec penalty_gradient = *(const vec *)(precision + i) * offset;
+        *(vec *)(gradient + i) -= penalty_gradient;
+        lanes += __builtin_convertvector(penalty_gradient * offset, wide);
+    }
+    double squares = 0;
+    for (; i < job->size; i++) {
+        float offset = position[i] - mean[i];
+        gradient[i] -= precision[i] * offset;
+        squares += precision[i] * offset * offset;
+    }
+    for (int lane = 0; lane < LANES; lane++) squares += lanes[lane];
+    return -0.5 * squares;
 }
 
 /* On the batch of this step, if the job has batches. */
@@ -102,7 +127,7 @@ static double log_density_at(const Job *job, int64_t chain, int64_t step, const 
         const float *counts = job->row_weights + chain * job->row_weight_stride + tile * TILE;
         if (all_zero(counts)) continue;
         const Column *y = (const Column *)job->targets + tile * job->target_columns;
-        Column *out = forward(job, weights, tile, (Column *)scratch);
+        Column *out = forward(job, weights, tile, 1, (Column *)scratch);
         for (int64_t j = 0; job->offsets && j < last_width(job); j++)
             for (int v = 0; v < VECTORS; v++)
                 out[j][v] += ((const Column *)job->offsets)[tile * last_width(job) + j][v];
@@ -116,18 +141,12 @@ static double log_density_at(const Job *job, int64_t chain, int64_t step, const 
 
     double whole = job->likelihood_scale * (job->batches ? (double)tiles(job) / count : 1);
     float scale = whole;
-    for (int64_t i = 0; i < dense; i++) gradient[i] = scale * lane_sum(sums[i]);
-    for (int64_t i = dense; i < job->size; i++) gradient[i] *= scale;
+    int64_t i = 0;
+    for (; i + LANES <= dense; i += LANES) *(vec *)(gradient + i) = scale * lane_sums(sums + i);
+    for (; i < dense; i++) gradient[i] = scale * lane_sum(sums[i]);
+    for (; i < job->size; i++) gradient[i] *= scale;
     if (job->terms) pull_back_scales(job->terms, weights + padded(job->size + 1), weights, gradient);
-    value *= whole;
-    if (!job->prior_precision) return value;
-    for (int64_t i = 0; i < job->size; i++) {
-        float offset = position[i] - job->prior_mean[i];
-        float penalty_gradient = job->prior_precision[i] * offset;
-        gradient[i] -= penalty_gradient;
-        value -= 0.5f * penalty_gradient * offset;
-    }
-    return value;
+    return whole * value + (job->prior_precision ? add_prior(job, position, gradient) : 0);
 }
 
 static double log_density(const Job *job, int64_t chain, const float *position, float *gradient,
@@ -141,7 +160,7 @@ static void outputs_task(const Job *job, const void *arguments, int64_t chain, f
     float *result = (float *)arguments + chain * job->rows * width;
     const float *weights = weights_at(job, job->positions + chain * job->size, scratch);
     for (int64_t tile = 0; tile < tiles(job); tile++) {
-        const Column *out = forward(job, weights, tile, (Column *)scratch);
+        const Column *out = forward(job, weights, tile, 0, (Column *)scratch);
         for (int64_t row = 0; row < TILE && tile * TILE + row < job->rows; row++)
             for (int64_t j = 0; j < width; j++) *result++ = ((const float *)out[j])[row];
     }

@@ -1,8 +1,9 @@
 /* The whole kernel, compiled once per instruction set. The including file defines:
- *   VARIANT    the name of the table to export
- *   LANES      floats in a vector
- *   BLOCK      a register block holds 4 x BLOCK vectors: half of the registers
- *   INTRINSIC  on x86, the spelling of min, max and sqrt
+ *   VARIANT      the name of the table to export
+ *   LANES        floats in a vector
+ *   UNITS, SPAN  a product keeps the sums of so many units, for so many vectors, in registers
+ *   OUTER_WIDTH  a gradient keeps those of 4 units, for so many inputs
+ *   INTRINSIC    the spelling of min, max and sqrt, where there is one
  */
 #include "vector.h"
 

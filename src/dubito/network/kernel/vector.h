@@ -36,10 +36,36 @@ INLINE vec square_root(vec x) {
 
 INLINE float lane_sum(vec x) {
     typedef float quad __attribute__((vector_size(16)));
-    union { vec whole; quad parts[LANES / 4]; } split = {x};
-    quad sum = split.parts[0];
-    UNROLL for (int part = 1; part < LANES / 4; part++) sum += split.parts[part];
+    union { vec whole; quad parts[LANES / 4]; } quads = {x};
+    quad sum = quads.parts[0];
+    UNROLL for (int part = 1; part < LANES / 4; part++) sum += quads.parts[part];
     return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+}
+
+#if LANES == 4
+#define EVERY_SECOND(k) k, k + 2, k + 4, k + 6
+#elif LANES == 8
+#define EVERY_SECOND(k) k, k + 2, k + 4, k + 6, k + 8, k + 10, k + 12, k + 14
+#else
+#define EVERY_SECOND(k)                                                                          \
+    k, k + 2, k + 4, k + 6, k + 8, k + 10, k + 12, k + 14, k + 16, k + 18, k + 20, k + 22, k + 24, \
+        k + 26, k + 28, k + 30
+#endif
+#if defined(__clang__)
+#define ALTERNATE(a, b, k) __builtin_shufflevector(a, b, EVERY_SECOND(k))
+#else
+#define ALTERNATE(a, b, k) __builtin_shuffle(a, b, (ivec){EVERY_SECOND(k)})
+#endif
+
+/* The `lane_sum` of each of LANES vectors, as one vector. Each round adds neighbouring lanes. */
+INLINE vec lane_sums(const vec *x) {
+    vec sums[LANES];
+    UNROLL for (int i = 0; i < LANES; i++) sums[i] = x[i];
+    UNROLL for (int count = LANES / 2; count; count /= 2)
+        UNROLL for (int i = 0; i < count; i++)
+            sums[i] = ALTERNATE(sums[2 * i], sums[2 * i + 1], 0) +
+                      ALTERNATE(sums[2 * i], sums[2 * i + 1], 1);
+    return sums[0];
 }
 
 #define LOG2_E 1.44269504f
@@ -53,18 +79,41 @@ INLINE vec small_power_of_two(vec f) {
     return p * f + 1.0f;
 }
 
-/* 2^x = 2^n 2^f, with n the nearest integer. */
-INLINE vec power_of_two(vec x) {
+/* x = n + f, with n the nearest integer. `whole` is in the form that `scaled` takes. */
+typedef struct {
+    vec whole, fraction;
+} Split;
+
 #if LANES == 16 /* AVX-512 has an instruction for each part, and they saturate by themselves. */
-    vec f = _mm512_reduce_ps(x, _MM_FROUND_NO_EXC);
-    return _mm512_scalef_ps(small_power_of_two(f), x - f);
+INLINE Split split(vec x) {
+    vec fraction = _mm512_reduce_ps(x, _MM_FROUND_NO_EXC);
+    return (Split){x - fraction, fraction};
+}
+INLINE vec scaled(vec x, vec whole) { return _mm512_scalef_ps(x, whole); }
 #else
+INLINE Split split(vec x) {
     /* Adding 1.5 * 2^23 + 127 leaves the exponent field of 2^n in the low bits. */
     const float rounder = 12582912.0f + 127.0f;
     x = at_most(125.0f, at_least(-125.0f, x));
     vec shifted = x + rounder;
-    return small_power_of_two(x - (shifted - rounder)) * (vec)((uvec)shifted << 23);
+    return (Split){(vec)((uvec)shifted << 23), x - (shifted - rounder)};
+}
+INLINE vec scaled(vec x, vec whole) { return x * whole; }
 #endif
+
+INLINE vec power_of_two(vec x) {
+    Split parts = split(x);
+    return scaled(small_power_of_two(parts.fraction), parts.whole);
+}
+
+/* 1/(1 + 2^x). The minimax ratio q(f)/q(-f) of quadratics is within 5e-7 of 2^f, and shares the
+ * division that is needed anyway.
+ */
+INLINE vec falling_sigmoid(vec x) {
+    Split parts = split(x);
+    vec f = parts.fraction, even = f * f + 25.0391067f;
+    vec below = even - 8.67783884f * f;
+    return below / (below + scaled(even + 8.67783884f * f, parts.whole));
 }
 
 INLINE vec exponential(vec x) { return power_of_two(x * LOG2_E); }
