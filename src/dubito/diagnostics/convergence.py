@@ -13,6 +13,7 @@ from torch import Tensor
 
 from dubito.algorithms.smc import Population
 from dubito.checks import Check, judge
+from dubito.diagnostics import mixing
 from dubito.inference import Problem, mean_log_likelihood
 from dubito.likelihoods import observe
 from dubito.posterior import Draws
@@ -44,30 +45,20 @@ def of_chains(
     if problem.region is None and problem.is_linear:
         # Its weights are identifiable, and show directions that the training rows do not.
         probes = draws.weights[:, _evenly(torch.arange(draws.weights.shape[1]))].double()
-    series = probes.reshape(chains, length, -1).mT.cpu().numpy()
+    series = probes.reshape(chains, length, -1).mT.cpu()
     checks = _mixing(series, least, longer)
     if chains > 1:
         checks.append(_agreement(problem, draws, chains))
     return checks
 
 
-def _mixing(series: np.ndarray, least: int, longer: str = _LONGER) -> list[Check]:
-    """Check R-hat and the effective sample size, of predictions `(chains, probes, draws)`.
-
-    Both are rank-normalised (Vehtari et al. 2021, https://arxiv.org/abs/1903.08008).
-    """
-    from arviz_stats.base import array_stats
-
-    chains, probes, length = series.shape
-    halves = series[..., length % 2 :].reshape(chains, probes, 2, -1)
-    frozen = np.ptp(series, axis=-1) == 0
-    with np.errstate(all="ignore"):
-        # Each half is split again, so this compares the four quarters of a chain.
-        r_hats = array_stats.rhat(halves, method="z_scale")
-        r_hats = np.nan_to_num(r_hats, nan=np.inf, posinf=np.inf)
-        sizes = np.nan_to_num(array_stats.ess(series[:, :, None], method="bulk"), nan=1.0)
-    r_hat = float(np.median(np.where(frozen, np.inf, r_hats)))
-    ess = float(np.median(np.where(frozen, 1, sizes.clip(1, length)), axis=1).sum())
+def _mixing(series: Tensor, least: int, longer: str = _LONGER) -> list[Check]:
+    """Check R-hat and the effective sample size, of predictions `(chains, probes, draws)`."""
+    chains, _, length = series.shape
+    frozen = series.amin(-1) == series.amax(-1)
+    r_hats = mixing.r_hat(series, 4).nan_to_num(math.inf, math.inf).masked_fill(frozen, math.inf)
+    sizes = mixing.effective_size(series).nan_to_num(1).clamp(1, length).masked_fill(frozen, 1)
+    r_hat, ess = float(np.median(r_hats.numpy())), float(np.median(sizes.numpy(), axis=1).sum())
 
     finding = f"R-hat of predictions within chains is {r_hat:.2f}; 1 means settled."
     remedy = f"The chains are still drifting. {longer}"

@@ -6,10 +6,10 @@ the number of draws, spreads chains over workers, checks that they mixed and bui
 """
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,6 +21,8 @@ from dubito.inference import Problem, Target, train
 from dubito.methods.base import Method
 from dubito.posterior import Draws, Empirical, NetworkPosterior
 from dubito.runtime import Run, require_memory
+
+Result = TypeVar("Result")
 
 #: Memory is reserved for so many vectors per chain beside its draws, as for a warm-up window.
 _WORKING_VECTORS = 160
@@ -134,15 +136,7 @@ class ChainMethod(Method):
         )
         points = [problem.starting_point(i, run, redraw=self.redraw) for i in range(count)]
         starts = Draws.join(points)
-        is_fused = problem.network.mlp(problem.sample[0].inputs) is not None
-        # On one machine, the kernel has threads for its chains.
-        if run.is_cluster or (run.workers is not None and not is_fused):
-            each_start = [starts[i : i + 1] for i in range(count)]
-            calls = [partial(self._run_chain, problem, start, draws) for start in each_start]
-            tasks = [(call, replace(run, first_chain=i)) for i, call in enumerate(calls)]
-            groups = run.map(tasks, problem.network.placement.device)
-        else:
-            groups = [self._run_chains(problem, starts, draws, run)]
+        groups = over_chains(partial(self._run_chains, draws), problem, starts, run)
         kept = Draws.join([group.kept for group in groups])
         readings = [torch.cat(rows) for rows in zip(*(g.readings for g in groups), strict=True)]
         checks = self._step_checks(readings, coordinates)
@@ -159,13 +153,7 @@ class ChainMethod(Method):
             point=None if self.epochs == 0 else Draws.join([group.starts for group in groups]),
         )
 
-    def _run_chain(self, problem: Problem, start: Draws, draws: int, run: Run) -> _ChainGroup:
-        """Run the chain numbered `run.first_chain` alone, on its fold if there are folds."""
-        if problem.fold_masks is not None:
-            problem = replace(problem, fold_masks=problem.fold_masks[run.first_chain, None])
-        return self._run_chains(problem, start, draws, run)
-
-    def _run_chains(self, problem: Problem, starts: Draws, draws: int, run: Run) -> _ChainGroup:
+    def _run_chains(self, draws: int, problem: Problem, starts: Draws, run: Run) -> _ChainGroup:
         """Train the starts towards a mode, and sample from there."""
         flat = problem.flat_prior()
         mode = Target(problem, flat, buffers=starts.buffers, for_mode=True, threads=run.threads)
@@ -182,13 +170,33 @@ class ChainMethod(Method):
             threads=run.threads,
         )
         position = target.position(starts)
-        value, gradient = target(position)
-        if not (value.isfinite().all() and gradient.norm(dim=1).isfinite().all()):
-            raise FitError(
-                "the log density or its gradient is not finite where the chains start. "
-                "Bring the inputs and targets to a scale near 1."
-            )
+        require_finite_start(target, position)
         sampled = self._sample(target, position, draws, run)
         buffers = {name: b.repeat_interleave(draws, 0) for name, b in starts.buffers.items()}
         kept = target.draws(sampled.positions.flatten(0, 1), buffers)
         return _ChainGroup(starts, kept, sampled.statistics, sampled.readings, target.engine)
+
+
+def over_chains(
+    work: Callable[[Problem, Draws, Run], Result], problem: Problem, starts: Draws, run: Run
+) -> list[Result]:
+    """Call `work` once with all the starts, or in each worker with one and with its fold."""
+    is_fused = problem.network.mlp(problem.sample[0].inputs) is not None
+    # On one machine, the kernel has threads for its chains.
+    if not run.is_cluster and (run.workers is None or is_fused):
+        return [work(problem, starts, run)]
+    masks, tasks = problem.fold_masks, []
+    for index in range(len(starts)):
+        alone = problem if masks is None else replace(problem, fold_masks=masks[index, None])
+        call = partial(work, alone, starts[index : index + 1])
+        tasks.append((call, replace(run, first_chain=index)))
+    return run.map(tasks, problem.network.placement.device)
+
+
+def require_finite_start(target: Target, position: Tensor) -> None:
+    value, gradient = target(position)
+    if not (value.isfinite().all() and gradient.norm(dim=1).isfinite().all()):
+        raise FitError(
+            "the log density or its gradient is not finite where the chains start. "
+            "Bring the inputs and targets to a scale near 1."
+        )

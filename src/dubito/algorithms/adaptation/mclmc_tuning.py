@@ -2,11 +2,12 @@
 
 import math
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from dubito.algorithms.mcmc import AdaptationState, LogDensity, MCLMCChains
+from dubito.algorithms.mcmc import AdaptationState, MCLMCChains
 from dubito.algorithms.moments import IterateMoments
 from dubito.runtime import Stage
 
@@ -20,11 +21,51 @@ _WINDOW_ENDS = (20, 45, 70)
 _AVERAGED = 15
 #: In sampling, a step size is judged on so many steps: fewer react sooner, and more often to luck.
 _MONITORED_STEPS = 40
+#: A short run sees only a part of the posterior, whose width it then takes as so many times larger.
+#: On tables, lengths from 3 to 10 times the part's width predict equally well, and 1 worse.
+_UNSEEN_WIDTH = 3
+
+
+class Tuning(NamedTuple):
+    """A tuning holds each chain's two lengths `(chains,)`, and its preconditioner `(chains, K)`."""
+
+    step_size: Tensor
+    decoherence_length: Tensor
+    scale: Tensor
+
+    def apply_to(self, chains: MCLMCChains) -> None:
+        chains.adaptation = AdaptationState.start(self.step_size, self.decoherence_length)
+        chains.scale = self.scale
+
+
+class Trace(NamedTuple):
+    """A trace holds each chain's draws, and what was measured along the way.
+
+    Attributes:
+        errors: The energy error of each step, or NaN if it was rejected.
+        log_densities, step_sizes: At each draw, `(chains, draws)`.
+        mean_squares: Of the gradients at the draws, `(chains, K)`.
+    """
+
+    positions: Tensor
+    errors: Tensor
+    log_densities: Tensor
+    step_sizes: Tensor
+    mean_squares: Tensor
+    adaptation: AdaptationState
+
+    def tunings(self, scale: Tensor, prior_precision: Tensor) -> tuple[Tuning, Tuning]:
+        """Return the tuning that the chains had with this scale, and the one that they suggest."""
+        step_size = _typical(self.step_sizes[:, -_AVERAGED:], self.adaptation)
+        better = _preconditioner(self.mean_squares + prior_precision)
+        variances = torch.stack([draws.var(0) for draws in self.positions]) / better**2
+        length = _UNSEEN_WIDTH * _decoherence_length(variances, self.adaptation)
+        kept = Tuning(step_size, self.adaptation.decoherence_length, scale)
+        return kept, Tuning(step_size, length, better)
 
 
 def warm_up(
     chains: MCLMCChains,
-    log_density: LogDensity,
     steps: int,
     *,
     energy_variance: float | None,
@@ -53,7 +94,7 @@ def warm_up(
             chains.adaptation = AdaptationState.start(*chains.adaptation[:2])
         elif segment <= _WINDOW_ENDS[-1] and steps >= _SEGMENTS:
             positions.add(chains.position)
-            gradients.add(log_density(chains.position)[1])
+            gradients.add(chains.gradient)
         if segment in _WINDOW_ENDS and positions.count:
             if energy_variance is not None:
                 mean_square = gradients.variance + gradients.mean.square()
@@ -66,36 +107,51 @@ def warm_up(
             positions.clear()
             gradients.clear()
     if energy_variance is not None and steps >= _SEGMENTS:
-        typical = torch.stack(step_sizes[-_AVERAGED:], dim=1).log().mean(1).exp()
-        step_size = typical.minimum(chains.adaptation.max_step_size)
+        step_size = _typical(torch.stack(step_sizes[-_AVERAGED:], dim=1), chains.adaptation)
         chains.adaptation = chains.adaptation._replace(step_size=step_size)
 
 
 def draw(
-    chains: MCLMCChains, draws: int, thin: int, *, energy_variance: float | None, progress: Stage
-) -> tuple[Tensor, Tensor]:
-    """Sample, and return positions `(chains, draws, K)` and energy errors `(chains, steps)`.
+    chains: MCLMCChains,
+    draws: int,
+    thin: int,
+    *,
+    energy_variance: float | None,
+    progress: Stage,
+    is_tuned: bool = False,
+) -> Trace:
+    """Keep a draw of each chain after every `thin` steps.
 
     Args:
         energy_variance: If given, a chain that keeps missing this aim has its step shortened for
             good. It has come to a narrower place than any that it saw in warm-up.
+        is_tuned: Tune the step size to that aim at every step instead, as in warm-up.
     """
     count, size = chains.position.shape
     errors: list[Tensor] = []
-    kept = chains.position.new_zeros(count, draws, size)
-    loop = SimpleNamespace(kept=kept, carried=[chains, errors])
+    loop = SimpleNamespace(carried=[chains, errors], squares=torch.zeros_like(chains.position))
+    loop.kept = chains.position.new_zeros(count, draws, size)
+    loop.readings = chains.log_density.new_zeros(2, count, draws)
+    aims = torch.full((thin,), energy_variance or 0, dtype=torch.float64) if is_tuned else None
     every = math.ceil(_MONITORED_STEPS / thin)
     for index in progress.loop(draws, loop):
-        errors.append(_advance(chains, thin, None, progress))
+        errors.append(_advance(chains, thin, aims, progress))
+        step_size = chains.adaptation.step_size
         loop.kept[:, index] = chains.position
-        if energy_variance is not None and (index + 1) % every == 0:
+        loop.readings[:, :, index] = torch.stack([chains.log_density, step_size])
+        loop.squares += chains.gradient.square()
+        if is_tuned:
+            if index < _BURN_IN * draws / _SEGMENTS:
+                chains.adaptation = AdaptationState.start(*chains.adaptation[:2])
+        elif energy_variance is not None and (index + 1) % every == 0:
             recent = torch.cat(errors[-every:], dim=1)
-            step_size = chains.adaptation.step_size
             too_long = recent.square().nanmedian(1).values > size * energy_variance
             step_size = step_size.where(~too_long, 0.85 * step_size)
             step_size = step_size.where(recent.isnan().double().mean(1) <= 0.05, 0.7 * step_size)
             chains.adaptation = chains.adaptation._replace(step_size=step_size)
-    return loop.kept, torch.cat(errors, dim=1)
+    log_densities, step_sizes = loop.readings
+    measured = torch.cat(errors, dim=1), log_densities, step_sizes, loop.squares / draws
+    return Trace(loop.kept, *measured, chains.adaptation)
 
 
 def _advance(chains: MCLMCChains, steps: int, aims: Tensor | None, progress: Stage) -> Tensor:
@@ -106,6 +162,11 @@ def _advance(chains: MCLMCChains, steps: int, aims: Tensor | None, progress: Sta
         errors.append(chains.advance(count, None if aims is None else aims[start : start + count]))
         progress(count)
     return torch.cat(errors, dim=1)
+
+
+def _typical(step_sizes: Tensor, adaptation: AdaptationState) -> Tensor:
+    """Return each chain's geometric mean, but no step that is known to break down."""
+    return step_sizes.log().mean(1).exp().minimum(adaptation.max_step_size)
 
 
 def _preconditioner(curvature: Tensor) -> Tensor:

@@ -137,7 +137,14 @@ def tune(adaptation: AdaptationState, error: Tensor, aim: float, size: int) -> A
 
 
 class MCLMCChains(Stateful, ABC):
-    """These chains keep their state. A tuner may set `adaptation` and `scale` between advances."""
+    """These chains keep their state. A tuner may set `adaptation` and `scale` between advances.
+
+    Attributes:
+        log_density, gradient: Those at `position`. The former may lack a constant.
+    """
+
+    log_density: Tensor
+    gradient: Tensor
 
     def __init__(self, position: Tensor, adaptation: AdaptationState, max_error: float) -> None:
         self.position, self.adaptation, self.max_error = position, adaptation, max_error
@@ -159,7 +166,7 @@ class MCLMCChains(Stateful, ABC):
 class TorchChains(MCLMCChains):
     """These chains take their steps in torch, on any log density and device."""
 
-    state_keys = ("position", "adaptation", "scale", "_state", "_noise")
+    state_keys = ("position", "log_density", "gradient", "adaptation", "scale", "_velocity", "_noise")
 
     def __init__(
         self,
@@ -171,17 +178,18 @@ class TorchChains(MCLMCChains):
     ) -> None:
         super().__init__(position, adaptation, max_error)
         self._log_density, self._noise = log_density, chain_noise(seeds, position.device)
-        self._state = self._kernel().init(position, self._noise)
+        state = self._kernel().init(position, self._noise)
+        self.position, self._velocity, self.log_density, self.gradient = state
 
     def advance(self, steps: int, aims: Tensor | None = None) -> Tensor:
-        errors = []
+        state, errors = MCLMCState(self.position, self._velocity, self.log_density, self.gradient), []
         for step in range(steps):
-            self._state, info = self._kernel().step(self._state, self._noise)
+            state, info = self._kernel().step(state, self._noise)
             errors.append(info.energy_error.where(info.accepted, math.nan))
             if aims is not None:
                 size = self.position.shape[1]
                 self.adaptation = tune(self.adaptation, info.energy_error, float(aims[step]), size)
-        self.position = self._state.position
+        self.position, self._velocity, self.log_density, self.gradient = state
         return torch.stack(errors, dim=1)
 
     @property

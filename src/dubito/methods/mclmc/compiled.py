@@ -14,7 +14,7 @@ from dubito.network.kernel.library import address, seed_keys
 class CompiledChains(MCLMCChains):
     """These chains take their steps in C, where the noise is a function of seed and step."""
 
-    state_keys = ("position", "adaptation", "scale", "_velocity", "_steps")
+    state_keys = ("position", "log_density", "gradient", "adaptation", "scale", "_velocity", "_steps")
 
     def __init__(
         self,
@@ -26,6 +26,7 @@ class CompiledChains(MCLMCChains):
     ) -> None:
         super().__init__(position, adaptation, max_error)
         self._density, self._seeds = density, seed_keys(seeds)
+        self.log_density, self.gradient = density(position)
         # Step t uses draws 2t and 2t + 1, so step 0 is left for the first velocity.
         self._steps = 1
         self._velocity = torch.nn.functional.normalize(self.noise(0), dim=1)
@@ -39,12 +40,15 @@ class CompiledChains(MCLMCChains):
 
     def advance(self, steps: int, aims: Tensor | None = None) -> Tensor:
         position, shape = self.position.clone(), self.position.shape
+        self.log_density, self.gradient = self.log_density.clone(), self.gradient.clone()
         adaptations = torch.stack(self.adaptation, dim=1)
         errors = adaptations.new_empty(shape[0], steps)
         arguments = library.MclmcArguments(
             first_step=self._steps,
             steps=steps,
             seeds=self._seed_address(),
+            values=address(self.log_density, torch.float64, shape[:1]),
+            gradients=address(self.gradient, shape=shape),
             velocities=address(self._velocity, shape=shape),
             scales=address(self.scale, shape=shape),
             adaptations=address(adaptations, torch.float64, (shape[0], len(self.adaptation))),

@@ -77,60 +77,64 @@ class MCLMC(ChainMethod):
     def _sample(self, target: Target, position: Tensor, draws: int, run: Run) -> ChainDraws:
         warmup = _DEFAULT_WARMUP if self.warmup is None else self.warmup
         thin = self.thin or math.ceil(_DEFAULT_STEPS / draws)
-        chains = self._initial_chains(target, position, run)
+        chains = initial_chains(self, target, position, run)
         aim = self.energy_variance if self.step_size is None else None
         with run.stage("Sampling", warmup + draws * thin) as progress:
             mclmc_tuning.warm_up(
                 chains,
-                target,
                 warmup,
                 energy_variance=aim,
                 prior_precision=target.prior_precision,
                 tune_length=self.decoherence_length is None,
                 progress=progress,
             )
-            positions, errors = mclmc_tuning.draw(
+            positions, errors, *_ = mclmc_tuning.draw(
                 chains, draws, thin, energy_variance=aim, progress=progress
             )
         diverging = errors.isnan().unflatten(1, (draws, thin)).any(2).float()
         return ChainDraws(positions, {"diverging": diverging}, [errors])
 
-    def _initial_chains(self, target: Target, position: Tensor, run: Run) -> MCLMCChains:
-        """Return untuned chains at `position`, in C where the kernel covers the target."""
-        ones, root = position.new_ones(len(position), dtype=torch.float64), math.sqrt(target.size)
-        step_size = (self.step_size or _INITIAL_STEP_SIZE) * ones
-        length = (self.decoherence_length or 0.5 * root) * ones
-        adaptation = AdaptationState.start(step_size, length)
-        max_error = max(MAX_ENERGY_RISE, 30 * root * math.sqrt(self.energy_variance))
-        seeds = run.seeds("chain", len(position))
-        if target.compiled is not None:
-            return CompiledChains(target.compiled, position, adaptation, max_error, seeds)
-        return TorchChains(target, position, adaptation, max_error, seeds)
-
     def _step_checks(self, readings: Sequence[Tensor], size: int) -> list[Check]:
-        (errors,) = readings
-        remedy = "Leave step_size to be tuned."
-        if self.step_size is None:
-            remedy = "Lower energy_variance, or for a table use --effort thorough."
-        rejected = errors.isnan().double().mean(1)
-        if rejected.mean() > 0.5:
-            finding = f"{rejected.mean():.0%} of the sampler's steps broke down and were rejected."
-            raise FitError(f"{finding} {remedy}")
-        worst = rejected.max().item()
-        # The median, since even a healthy chain now and then makes a very large error.
-        typical = errors.square().nanmedian(1).values.nan_to_num(0).max().item() / size
-        checks = [
-            judge(
-                "rejected",
-                worst,
-                f"The worst chain had {worst:.1%} of its steps rejected.",
-                f"The posterior has cliffs that these steps cannot follow. {remedy}",
-                warn=worst > 0.1,
-                fail=worst > 0.3,
-            )
-        ]
-        if typical > 20 * self.energy_variance:
-            finding = f"The energy variance is {typical / self.energy_variance:,.0f} times its aim."
-            advice = f"The draws are biased. {remedy}"
-            checks.append(judge("energy", typical, finding, advice, warn=True))
-        return checks
+        return step_checks(self, readings[0], size)
+
+
+def initial_chains(method: MCLMC, target: Target, position: Tensor, run: Run) -> MCLMCChains:
+    """Return untuned chains at `position`, in C where the kernel covers the target."""
+    ones, root = position.new_ones(len(position), dtype=torch.float64), math.sqrt(target.size)
+    step_size = (method.step_size or _INITIAL_STEP_SIZE) * ones
+    length = (method.decoherence_length or 0.5 * root) * ones
+    adaptation = AdaptationState.start(step_size, length)
+    max_error = max(MAX_ENERGY_RISE, 30 * root * math.sqrt(method.energy_variance))
+    seeds = run.seeds("chain", len(position))
+    if target.compiled is not None:
+        return CompiledChains(target.compiled, position, adaptation, max_error, seeds)
+    return TorchChains(target, position, adaptation, max_error, seeds)
+
+
+def step_checks(method: MCLMC, errors: Tensor, size: int) -> list[Check]:
+    """Check the energy errors `(chains, steps)`, or raise `FitError` if most steps broke down."""
+    remedy = "Leave step_size to be tuned."
+    if method.step_size is None:
+        remedy = "Lower energy_variance, or for a table use --effort thorough."
+    rejected = errors.isnan().double().mean(1)
+    if rejected.mean() > 0.5:
+        finding = f"{rejected.mean():.0%} of the sampler's steps broke down and were rejected."
+        raise FitError(f"{finding} {remedy}")
+    worst = rejected.max().item()
+    # The median, since even a healthy chain now and then makes a very large error.
+    typical = errors.square().nanmedian(1).values.nan_to_num(0).max().item() / size
+    checks = [
+        judge(
+            "rejected",
+            worst,
+            f"The worst chain had {worst:.1%} of its steps rejected.",
+            f"The posterior has cliffs that these steps cannot follow. {remedy}",
+            warn=worst > 0.1,
+            fail=worst > 0.3,
+        )
+    ]
+    if typical > 20 * method.energy_variance:
+        finding = f"The energy variance is {typical / method.energy_variance:,.0f} times its aim."
+        advice = f"The draws are biased. {remedy}"
+        checks.append(judge("energy", typical, finding, advice, warn=True))
+    return checks

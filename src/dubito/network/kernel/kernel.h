@@ -86,7 +86,8 @@ typedef struct {
 typedef struct {
     int64_t first_step, steps;
     const uint32_t *seeds; /* (chains, 2) */
-    float *velocities;
+    double *values;        /* with the gradients, those at the positions */
+    float *gradients, *velocities;
     const float *scales; /* the diagonal preconditioner, (chains, size) */
     AdaptationState *adaptations;
     double max_error;               /* a step with a larger energy error is rejected */

@@ -89,7 +89,7 @@ class AdamArguments(ctypes.Structure):
 class MclmcArguments(ctypes.Structure):
     _fields_ = (
         *_fields(c_int64, "first_step", "steps"),
-        *_fields(c_void_p, "seeds", "velocities", "scales", "adaptations"),
+        *_fields(c_void_p, "seeds", "values", "gradients", "velocities", "scales", "adaptations"),
         ("max_error", c_double),
         *_fields(c_void_p, "energy_variances", "errors"),
     )

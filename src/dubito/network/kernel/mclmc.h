@@ -5,10 +5,11 @@ typedef struct {
     int64_t index;
     size_t n; /* the vectors' padded length; the padding is 0 */
     float *scratch, *position, *velocity, *gradient, *scale, *noise, *old_position, *old_gradient;
-    double log_density, gradient_norm;
+    float *scaled; /* the gradient times the scale */
+    double log_density, scaled_norm;
 } Chain;
 
-enum { MCLMC_VECTORS = 7 };
+enum { MCLMC_VECTORS = 8 };
 
 static void mix(float *restrict x, float a, const float *restrict y, float b, size_t n) {
     for (size_t i = 0; i < n; i++) x[i] = a * x[i] + b * y[i];
@@ -21,23 +22,23 @@ static void turn(Chain *c, double a, const float *direction, double b) {
     for (size_t i = 0; i < c->n; i++) c->velocity[i] *= inverse;
 }
 
-static void evaluate(Chain *c) {
-    c->log_density = log_density(c->job, c->index, c->position, c->gradient, c->scratch);
-    for (size_t i = 0; i < c->n; i++) c->gradient[i] *= c->scale[i];
-    c->gradient_norm = sqrt(dot(c->gradient, c->gradient, c->n));
+static void precondition(Chain *c) {
+    for (size_t i = 0; i < c->n; i++) c->scaled[i] = c->gradient[i] * c->scale[i];
+    c->scaled_norm = sqrt(dot(c->scaled, c->scaled, c->n));
 }
 
 static void drift(Chain *c, float length) {
     for (size_t i = 0; i < c->n; i++) c->position[i] += length * c->scale[i] * c->velocity[i];
-    evaluate(c);
+    c->log_density = log_density(c->job, c->index, c->position, c->gradient, c->scratch);
+    precondition(c);
 }
 
 /* Returns the change in kinetic energy. */
 static double kick(Chain *c, double length) {
-    double freedom = c->job->size - 1, inverse = c->gradient_norm > 0 ? 1 / c->gradient_norm : 0;
-    double cosine = fmin(1, fmax(-1, dot(c->velocity, c->gradient, c->n) * inverse));
-    double delta = length * c->gradient_norm / freedom, turned = -expm1(-delta);
-    turn(c, 2 * (1 - turned), c->gradient, turned * (2 - turned + cosine * turned) * inverse);
+    double freedom = c->job->size - 1, inverse = c->scaled_norm > 0 ? 1 / c->scaled_norm : 0;
+    double cosine = fmin(1, fmax(-1, dot(c->velocity, c->scaled, c->n) * inverse));
+    double delta = length * c->scaled_norm / freedom, turned = -expm1(-delta);
+    turn(c, 2 * (1 - turned), c->scaled, turned * (2 - turned + cosine * turned) * inverse);
     return freedom * (delta + log1p(0.5 * (1 - cosine) * expm1(-2 * delta)));
 }
 
@@ -71,7 +72,7 @@ static void mclmc_step(Chain *c, const Mclmc *run, int64_t step) {
     int64_t size = c->job->size, draw = 2 * (run->first_step + step);
     AdaptationState *tuner = run->adaptations + c->index;
     double noise_scale = sqrt(expm1(fmin(tuner->step_size / tuner->decoherence_length, 20)) / size);
-    double old_log_density = c->log_density, old_gradient_norm = c->gradient_norm;
+    double old_log_density = c->log_density;
     memcpy(c->old_position, c->position, c->n * sizeof(float));
     memcpy(c->old_gradient, c->gradient, c->n * sizeof(float));
 
@@ -84,7 +85,7 @@ static void mclmc_step(Chain *c, const Mclmc *run, int64_t step) {
         memcpy(c->gradient, c->old_gradient, c->n * sizeof(float));
         memset(c->velocity, 0, c->n * sizeof(float)); /* so the noise alone sets the next one */
         c->log_density = old_log_density;
-        c->gradient_norm = old_gradient_norm;
+        precondition(c);
     }
     draw_normal(seed, draw + 1, c->noise, size);
     turn(c, 1, c->noise, accepted ? noise_scale : 1);
@@ -101,12 +102,16 @@ static void mclmc_task(const Job *job, const void *arguments, int64_t chain, flo
         .job = job, .index = chain, .n = n, .scratch = scratch,
         .position = at, .velocity = at + n, .gradient = at + 2 * n, .scale = at + 3 * n,
         .noise = at + 4 * n, .old_position = at + 5 * n, .old_gradient = at + 6 * n,
+        .scaled = at + 7 * n, .log_density = run->values[chain],
     };
     memcpy(c.position, job->positions + start, bytes);
     memcpy(c.velocity, run->velocities + start, bytes);
     memcpy(c.scale, run->scales + start, bytes);
-    evaluate(&c);
+    memcpy(c.gradient, run->gradients + start, bytes);
+    precondition(&c);
     for (int64_t step = 0; step < run->steps; step++) mclmc_step(&c, run, step);
     memcpy(job->positions + start, c.position, bytes);
     memcpy(run->velocities + start, c.velocity, bytes);
+    memcpy(run->gradients + start, c.gradient, bytes);
+    run->values[chain] = c.log_density;
 }

@@ -6,7 +6,6 @@ All members are draws of one `AdditiveNetwork`. In a linear member's, the layers
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,10 +14,11 @@ from torch import Tensor
 from dubito.network import Network
 from dubito.posterior import Draws, Empirical, NetworkPosterior
 from dubito.priors import DEFAULT_PRIOR
-from dubito.tables.encoding import ClassOutcome, CountOutcome, Encoding
+from dubito.tables.encoding import ClassOutcome, Encoding
 from dubito.tables.encoding.gaps import FILLINGS
 from dubito.tables.linear import MixedModel
-from dubito.tables.models.network import TableNetwork
+from dubito.tables.models.network import TableNetwork, Weights, biases
+from dubito.tables.models.parametrisation import Parametrisation
 
 #: A row counts against a member by at most so many nats, so that no outlier decides alone.
 _MAX_ROW_LOSS = 6.0
@@ -26,13 +26,6 @@ _MAX_ROW_LOSS = 6.0
 _MIN_SHARE = 0.15
 #: The bootstrap takes so many samples, of at most so many sums of rows.
 _SAMPLES, _MAX_UNITS = 1000, 1000
-
-
-class Weights(NamedTuple):
-    """These are draws of the layers' last weights, or of all, and of the coefficients."""
-
-    layers: Tensor
-    coefficients: Tensor
 
 
 @dataclass(frozen=True)
@@ -67,27 +60,12 @@ class SampledMember(MixtureMember):
 
     network: TableNetwork
     sampled: NetworkPosterior
-    parametrisation: Any
-    is_informed: Any
+    parametrisation: Parametrisation
 
     def draw(self, count: int, rng: np.random.Generator) -> Weights:
         stored = self.sampled.draws.weights
         index = ((torch.arange(count) + 0.5) * len(stored) / count).long()
-        weights: Weights = self.parametrisation.weights(stored[index].cpu(), self.is_informed, rng)
-        return weights
-
-
-def biases(encoding: Encoding, noise_sds: Tensor) -> Tensor:
-    """Return the last layer's biases, `(draws, outputs)`, that give noise of these sds."""
-    outcome = encoding.outcome
-    result = torch.zeros(len(noise_sds), outcome.width)
-    if isinstance(outcome, CountOutcome):
-        result[:, 1] = -2 * noise_sds.log()
-    elif not isinstance(outcome, ClassOutcome):
-        floor, count = getattr(outcome.likelihood, "min_sd", 0), outcome.components
-        variances = (noise_sds.square() - floor**2).clamp_min(floor**2 / 100)
-        result[:, count : 2 * count] = variances.log()[:, None] / 2
-    return result
+        return self.parametrisation.weights(stored[index].cpu(), rng)
 
 
 def shares(losses: Tensor, units: Tensor, weights: Tensor) -> Tensor:

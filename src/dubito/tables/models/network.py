@@ -2,13 +2,15 @@
 
 import itertools
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from dubito.network import Blueprint
 from dubito.network.additive import AdditiveNetwork, Locations
 from dubito.runtime import seeded
+from dubito.tables.encoding import ClassOutcome, CountOutcome, Encoding
 
 
 @dataclass(frozen=True)
@@ -57,3 +59,23 @@ class TableNetwork(Blueprint):
             if self.components > 1:  # Equal components would stay equal.
                 last.bias[: self.components] += torch.linspace(-0.5, 0.5, self.components)
         return nn.Sequential(*layers, last)
+
+
+class Weights(NamedTuple):
+    """These are draws of the layers' last weights, or of all, and of the coefficients."""
+
+    layers: Tensor
+    coefficients: Tensor
+
+
+def biases(encoding: Encoding, noise_sds: Tensor) -> Tensor:
+    """Return the last layer's biases, `(draws, outputs)`, that give noise of these sds."""
+    outcome = encoding.outcome
+    result = torch.zeros(len(noise_sds), outcome.width)
+    if isinstance(outcome, CountOutcome):
+        result[:, 1] = -2 * noise_sds.log()
+    elif not isinstance(outcome, ClassOutcome):
+        floor, count = getattr(outcome.likelihood, "min_sd", 0), outcome.components
+        variances = (noise_sds.square() - floor**2).clamp_min(floor**2 / 100)
+        result[:, count : 2 * count] = variances.log()[:, None] / 2
+    return result

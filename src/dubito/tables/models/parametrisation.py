@@ -11,7 +11,6 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from dubito.network.additive import AdditiveNetwork
@@ -20,8 +19,8 @@ from dubito.tables.encoding import ClassOutcome, Encoding
 from dubito.tables.encoding.design import INPUTS, INTERCEPT
 from dubito.tables.linear import MixedModel
 from dubito.tables.linear.noise import balanced
-from dubito.tables.models.members import Weights, biases
-from dubito.tables.models.network import TableNetwork
+from dubito.tables.models.network import TableNetwork, Weights, biases
+from dubito.tables.models.principal_axes import PrincipalAxes
 
 #: The terms' log scales have this prior sd, around the linear model's estimates.
 _TERM_SPREAD = 1.0
@@ -41,6 +40,7 @@ class Parametrisation:
 
     Args:
         linear: The linear model of all the rows that will be sampled.
+        encoded: Those rows, as `training_inputs` gives them.
         rows: How many rows the table is worth.
         relevance: A factor for each of the network's inputs, where they are screened.
     """
@@ -49,15 +49,19 @@ class Parametrisation:
         self,
         encoding: Encoding,
         network: TableNetwork,
+        layer_priors: dict[str, Normal],
         linear: MixedModel,
+        encoded: Tensor,
         rows: float,
         relevance: Tensor | None = None,
     ) -> None:
         layout, self._encoding, self._is_screened = encoding.layout, encoding, relevance is not None
         relevance = torch.ones(encoding.width) if relevance is None else relevance
+        self._layer_priors = layer_priors
         self._spread = min(1.0, max(_MIN_SPREAD, (_FEW_ROWS / rows) ** 2))
         self._inputs = relevance.nonzero()[:, 0]
-        self._network = replace(network, widths=(len(self._inputs), *network.widths[1:]))
+        self._axes = PrincipalAxes.of(encoded[:, self._inputs], relevance[self._inputs])
+        self._network = replace(network, widths=(self._axes.axes.shape[1], *network.widths[1:]))
         self._families = torch.from_numpy(layout.families)
         self._sds = torch.from_numpy(linear.sds).float()[self._families]
         # Slopes that cancel make a narrow valley, which shortens the steps of every weight. So they
@@ -73,28 +77,34 @@ class Parametrisation:
             sources = torch.from_numpy(layout.sources)
             shares = relevance / relevance.square().mean().sqrt()
             self._sds[: layout.dense] *= torch.where(sources >= 0, shares[sources].clamp_max(4), 1)
-        is_sampled = torch.from_numpy(linear.is_informed) & (self._sds > 0)
+        self._is_informed = torch.from_numpy(linear.is_informed)
+        is_sampled = self._is_informed & (self._sds > 0)
         self._sampled = (is_sampled & (self._families != INTERCEPT)).nonzero()[:, 0]
         self._dense = self._sampled[self._sampled < layout.dense]
         used = [is_sampled[b.place].view(b.labels, b.width).any(0) for b in layout.blocks]
         self._look_ups = torch.cat([torch.zeros(0, dtype=torch.bool), *used]).nonzero()[:, 0]
         self._locations = self._network.locations
-        self._factors, self._scale_of = self._factors_and_scales(relevance[self._inputs])
+        self._factors, self._scale_of = self._factors_and_scales()
         self._module = self._built(0)
 
-    def prior(self, of_layers: dict[str, Normal], *, is_held: bool) -> dict[str, Normal]:
+    def prior(self, *, is_held: bool) -> dict[str, Normal]:
         """Return the prior. A mode needs its scales held, since it would raise them without end."""
         spreads = {"terms.layer_scales": self._spread, "terms.family_scales": _TERM_SPREAD}
         scales = {n: Normal(precision=_HELD if is_held else s**-2) for n, s in spreads.items()}
         coefficients = {"terms.coefficients": Normal()} if len(self._sampled) else {}
-        return scales | coefficients | {f"layers.{name}": p for name, p in of_layers.items()}
+        layers = {f"layers.{name}": prior for name, prior in self._layer_priors.items()}
+        return scales | coefficients | layers
 
     def inputs(self, encoded: Tensor) -> Tensor:
         """Return the columns of encoded rows that the sampled module takes."""
         width, layout = self._encoding.width, self._encoding.layout
         indices = width + layout.dense + self._look_ups
-        columns = torch.cat([self._inputs, width + self._dense, indices, indices + layout.look_ups])
-        inputs, count = encoded[:, columns], len(self._look_ups)
+        columns = torch.cat([width + self._dense, indices, indices + layout.look_ups])
+        turned, count = self._network.widths[0], len(self._look_ups)
+        inputs, step = encoded.new_empty(len(encoded), turned + len(columns)), self._encoding.rows_per_piece
+        for piece, given in zip(inputs.split(step), encoded.split(step), strict=True):
+            piece[:, :turned] = self._axes(given[:, self._inputs])
+            piece[:, turned:] = given[:, columns]
         if count:
             places = torch.zeros(len(self._families))
             places[self._sampled] = torch.arange(float(len(self._sampled)))
@@ -135,33 +145,38 @@ class Parametrisation:
         return torch.where(is_reset.to(trained.device), starts, trained)
 
     def weights(
-        self, parameters: Tensor, is_informed: NDArray[np.bool_], rng: np.random.Generator
+        self, parameters: Tensor, rng: np.random.Generator
     ) -> Weights:
-        """Return the stored weights. Coefficients that no row informs come from their prior."""
+        """Return the stored weights. Those that no row informs come from their prior."""
         module, draws, count = self._module, len(parameters), self._locations.width
         layers, sampled = module.weights(parameters).tensor_split([module.layer_weights], 1)
         coefficients = torch.zeros(draws, len(self._families), count)
         coefficients[:, self._sampled] = sampled.view(draws, -1, count)
-        free = torch.from_numpy(~is_informed).nonzero()[:, 0]
+        free = (~self._is_informed).nonzero()[:, 0]
         noise = torch.from_numpy(balanced(len(free) * count, draws, rng).T.copy()).float()
         sds = self._sds[free] * module.scales(parameters)[:, self._family_scales[free]]
         coefficients[:, free] = sds[..., None] * noise.view(draws, len(free), count)
-        units = self._network.widths[1]
-        first, later = layers.tensor_split([units * len(self._inputs)], 1)
+        turned, units = self._network.widths[:2]
+        first, bias, later = layers.tensor_split([units * turned, units * (turned + 1)], 1)
+        prior_draws = first.new_zeros(draws, units, len(self._inputs))
+        if turned < len(self._inputs):
+            noise = torch.from_numpy(rng.standard_normal(prior_draws.shape, np.float32))
+            prior_draws = noise * self._layer_priors["0.weight"].precision ** -0.5
         wide = first.new_zeros(draws, units, self._encoding.width)
-        wide[:, :, self._inputs] = first.unflatten(1, (units, -1))
-        return Weights(torch.cat([wide.flatten(1), later], 1), coefficients)
+        wide[:, :, self._inputs], bias = self._axes.layer(
+            first.unflatten(1, (units, -1)), bias, prior_draws
+        )
+        return Weights(torch.cat([wide.flatten(1), bias, later], 1), coefficients)
 
     @property
     def _family_scales(self) -> Tensor:
         """Return each coefficient's log scale, counted from 1, after the two of the layers."""
         return self._families + 2
 
-    def _factors_and_scales(self, relevance: Tensor) -> tuple[Tensor, Tensor]:
+    def _factors_and_scales(self) -> tuple[Tensor, Tensor]:
         layers = self._network.layers(0)
         factors = [torch.ones_like(parameter) for parameter in layers.parameters()]
         scale_of = [torch.zeros_like(factor, dtype=torch.long) for factor in factors]
-        factors[0] *= relevance
         outcome = self._encoding.outcome
         means = outcome.width if isinstance(outcome, ClassOutcome) else outcome.components
         factors[-2][:means] = math.exp(-_LOCATION_SHRINKAGE * self._spread)

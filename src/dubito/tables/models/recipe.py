@@ -16,7 +16,7 @@ from dubito.methods.ensemble.method import Ensemble
 from dubito.methods.hamiltonian.method import HMC, NUTS
 from dubito.methods.laplace.method import Laplace
 from dubito.methods.map import MAP
-from dubito.methods.mclmc.method import MCLMC
+from dubito.methods.mclmc.rounds import TUNING_DRAWS, Rounds
 from dubito.methods.sgmcmc.method import SGMCMC
 from dubito.methods.smc import SMC
 from dubito.methods.swag.method import SWA, SWAG
@@ -32,6 +32,9 @@ DRAWS = 400
 #: For each effort: its share of the steps, and MCLMC's energy variance. That is far above its
 #: own default: such steps are biased, but they move further and predict better.
 _EFFORTS = {"quick": (0.25, 0.1), "normal": (1.0, 0.1), "thorough": (4.0, 0.01)}
+#: At normal effort, MCLMC has settled once twice the steps change its fit by fewer nats a row.
+#: The gain on unseen rows is then about half of that, or less.
+_SETTLED_NATS = 0.01
 _LEARNING_RATE = 0.01
 #: For the full-batch samplers: about how many steps of MCLMC one of theirs costs.
 _STEP_COSTS = {"mclmc": 1, "nuts": 64, "hmc": 64, "slice": 8}
@@ -179,6 +182,15 @@ class Recipe:
     def is_linear(self) -> bool:
         return self.name in _LINEAR
 
+    @property
+    def rounds(self) -> Rounds | None:
+        """Return how MCLMC finds its own number of steps, or None for any other method."""
+        if self.name != "mclmc":
+            return None
+        share, energy_variance = _EFFORTS[self.effort]
+        least = round(TUNING_DRAWS * max(1, share))
+        return Rounds(energy_variance, least, round(0.7 * self.steps), _SETTLED_NATS / share)
+
     def on_folds(self, chains: int) -> ChainMethod:
         """Return the sampler for the first part, in which each chain leaves out one fold."""
         return replace(self._part(warmup=0.2, sampling=0.3), chains=chains)
@@ -233,9 +245,11 @@ class Recipe:
         """Return a phrase that tells the user what will run."""
         if self.network is None and self.name not in EXACT:
             return "a linear model of the time and the groups, since there are no other inputs"
-        if self.name == "mclmc" or self.is_streamed:
-            name = "SGHMC on minibatches" if self.is_streamed else "MCLMC"
-            return f"{name}, {self.chains} chains of about {round(self.steps, -2):,} steps"
+        if self.name == "mclmc":
+            return f"MCLMC, {self.chains} chains that run until they have settled"
+        if self.is_streamed:
+            steps = round(self.steps, -2)
+            return f"SGHMC on minibatches, {self.chains} chains of about {steps:,} steps"
         return _TITLES[self.name]
 
     def _part(self, *, warmup: float, sampling: float) -> ChainMethod:
@@ -245,10 +259,8 @@ class Recipe:
             "chains": self.chains,
             "draws": draws,
             "thin": max(1, round(sampling * self.steps / draws / cost)),
-            "warmup": max(100 if cost == 1 else 60, round(warmup * self.steps / cost)),
+            "warmup": max(60, round(warmup * self.steps / cost)),
             "epochs": 0,
         }
-        if self.name == "mclmc":
-            return MCLMC(energy_variance=_EFFORTS[self.effort][1], **shared)
         kinds = {"nuts": NUTS, "hmc": HMC, "slice": EllipticalSlice}
         return kinds[self.name](**shared)

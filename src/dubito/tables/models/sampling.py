@@ -18,7 +18,7 @@ from dubito.tables.models import relevance
 from dubito.tables.models.learners import child_run
 from dubito.tables.models.members import LinearMember, SampledMember
 from dubito.tables.models.parametrisation import Parametrisation
-from dubito.tables.models.recipe import BATCH_SIZE, Recipe
+from dubito.tables.models.recipe import BATCH_SIZE, DRAWS, Recipe
 from dubito.tables.models.splits import FOLDS
 
 #: A chain is lost if its held-out rows cost it more nats than this for each row or weight.
@@ -51,7 +51,7 @@ class Sampler:
             # Neither the choice of columns nor the chains of a forecast may see scored rows.
             counts = [FOLDS, *[self.recipe.chains // FOLDS] * len(parts)]
             return [
-                self._alone(subset, chains, child_run(run, index, len(subsets)))
+                self._alone(subset, chains, child_run(run, index, len(subsets)), is_kept=not index)
                 for index, (subset, chains) in enumerate(zip(subsets, counts, strict=True))
             ]
         form, inputs = self._parametrised(whole)
@@ -70,12 +70,17 @@ class Sampler:
         shares = targets.bincount(weights) / targets.bincount(weights).sum()
         return rows * min(1.0, 2 * (1 - shares.square().sum().item())) or 1.0
 
-    def _alone(self, subset: Subset, chains: int, run: Run) -> SampledMember:
+    def _alone(self, subset: Subset, chains: int, run: Run, *, is_kept: bool) -> SampledMember:
         form, inputs = self._parametrised(subset)
         problem = self._problem(form, inputs, self.batch.take(subset.rows), [subset] * chains, run)
         recipe = self.recipe
-        method = recipe.streamed(0.5, chains) if recipe.is_streamed else recipe.on_folds(chains)
-        return self._member(subset, form, method.fit(self._trained(form, problem, run), run))
+        if (rounds := recipe.rounds) is None:
+            method = recipe.streamed(0.5, chains) if recipe.is_streamed else recipe.on_folds(chains)
+            return self._member(subset, form, method.fit(self._trained(form, problem, run), run))
+        settled = rounds.settle(problem, run)
+        if is_kept:
+            return self._member(subset, form, rounds.sample(problem, settled, DRAWS // chains, run))
+        return self._member(subset, form, rounds.posterior(problem, settled))
 
     def _on_folds(
         self, form: Parametrisation, inputs: Tensor, parts: Sequence[Subset], run: Run
@@ -88,13 +93,18 @@ class Sampler:
         for mask, part in zip(masks, by_chain, strict=True):
             mask[part.rows] = 1
         masked = replace(problem, fold_masks=masks.to(self.device))
-        child = run.child("held out", label="1 of 2")
-        first = recipe.on_folds(recipe.chains).fit(self._trained(form, masked, child), child)
+        child, run = run.child("held out", label="1 of 2"), run.child("all rows", label="2 of 2")
+        if rounds := recipe.rounds:
+            first = rounds.posterior(masked, settled := rounds.settle(masked, child))
+            if not _is_sound(settled.ends, masked, run).all():
+                settled = rounds.settle(problem, run)
+            whole = rounds.sample(problem, settled, DRAWS // recipe.chains, run)
+        else:
+            first = recipe.on_folds(recipe.chains).fit(self._trained(form, masked, child), child)
+            if not (is_sound := _is_sound(ends := _last_draws(first), masked, run)).all():
+                ends = ends.where(is_sound, self._trained(form, problem, run).starts)
+            whole = recipe.on_all_rows.fit(replace(problem, starts=ends), run)
         draws = torch.arange(len(first.draws)).chunk(len(parts))
-        run, ends = run.child("all rows", label="2 of 2"), _last_draws(first)
-        if not (is_sound := _is_sound(ends, masked, run)).all():
-            ends = ends.where(is_sound, self._trained(form, problem, run).starts)
-        whole = recipe.on_all_rows.fit(replace(problem, starts=ends), run)
         return [whole, *(replace(first, draws=first.draws[index]) for index in draws)]
 
     def _on_minibatches(
@@ -122,9 +132,8 @@ class Sampler:
         inputs, scales = training_inputs(encoding, self.values[subset.rows]), None
         if self.recipe.is_screened:
             scales = relevance.scales(inputs[:, : encoding.width], self.batch.targets[subset.rows])
-        form = Parametrisation(
-            encoding, network, subset.linear.model, self._rows_worth(encoding.design), scales
-        )
+        model, rows = subset.linear.model, self._rows_worth(encoding.design)
+        form = Parametrisation(encoding, network, self.recipe.prior, model, inputs, rows, scales)
         return form, form.inputs(inputs)
 
     def _problem(
@@ -140,13 +149,13 @@ class Sampler:
             [form.start(subset.linear.model, seed).to(self.device) for subset, seed in pairs],
             batch.with_inputs(inputs),
             by_chain[0].linear.encoding.outcome.likelihood,
-            prior=form.prior(self.recipe.prior, is_held=False),
+            prior=form.prior(is_held=False),
             batch_size=BATCH_SIZE if self.recipe.is_streamed else None,
         )
 
     def _trained(self, form: Parametrisation, problem: Problem, run: Run) -> Problem:
         """Return the problem with its starts trained towards a mode."""
-        prior = FlatPrior.over(problem.network.layout, form.prior(self.recipe.prior, is_held=True))
+        prior = FlatPrior.over(problem.network.layout, form.prior(is_held=True))
         mode = Target(problem, prior, for_mode=True, threads=run.threads)
         rate = _MINIBATCH_RATE if self.recipe.is_streamed else _RATE
         starts, _ = train(mode, problem.starts, run, epochs=self.recipe.epochs, learning_rate=rate)
@@ -157,8 +166,7 @@ class Sampler:
         self, subset: Subset, form: Parametrisation, posterior: NetworkPosterior
     ) -> SampledMember:
         assert self.recipe.network is not None
-        encoding, model = subset.linear.encoding, subset.linear.model
-        return SampledMember(encoding, self.recipe.network, posterior, form, model.is_informed)
+        return SampledMember(subset.linear.encoding, self.recipe.network, posterior, form)
 
 
 def _last_draws(posterior: NetworkPosterior) -> Draws:
@@ -170,7 +178,7 @@ def _is_sound(ends: Draws, folded: Problem, run: Run) -> Tensor:
     """Return a mask of the chains that their folds did not take wholly by surprise.
 
     A chain that predicts almost no noise where a new row is far off stands on a cliff, and the
-    sampler's steps there are too short ever to bring it down. It must be trained afresh.
+    sampler's steps there are too short ever to bring it down. It must start afresh.
     """
     problem, prior = replace(folded, fold_masks=None), folded.flat_prior()
     on_all, on_fold = (Target(p, prior, threads=run.threads) for p in (problem, folded))

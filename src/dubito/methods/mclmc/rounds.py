@@ -1,0 +1,183 @@
+"""MCLMC runs here in rounds of doubling length, for as many as the problem turns out to need.
+
+The chains start untrained. On a small network they find the posterior as soon as Adam finds a mode,
+and from a mode, which has learnt the noise, they would take several times as long to come back.
+Every decision rests on the chains' own rows and on counts of steps, never on the clock.
+"""
+
+import functools
+import itertools
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from dubito.algorithms.adaptation import mclmc_tuning
+from dubito.algorithms.adaptation.mclmc_tuning import Tuning
+from dubito.diagnostics import convergence
+from dubito.inference import Problem, Target
+from dubito.methods.chains import over_chains, require_finite_start
+from dubito.methods.mclmc.method import MCLMC, initial_chains, step_checks
+from dubito.network import Engine
+from dubito.posterior import Draws, Empirical, NetworkPosterior
+from dubito.priors import DEFAULT_PRIOR
+from dubito.runtime import Run
+
+#: A round that tunes keeps so many draws of each chain.
+TUNING_DRAWS = 50
+
+
+class Round(NamedTuple):
+    """A round holds what the chains did in it. Each tensor has the chains as its first axis.
+
+    Attributes:
+        errors: The energy error of each step, or NaN if it was rejected.
+        log_likelihoods: At each draw, of the chain's own rows and up to a constant.
+        tuning: The one that the steps had.
+        retuning: The one that the draws suggest, whose step size is yet to be tuned.
+    """
+
+    positions: Tensor
+    errors: Tensor
+    log_likelihoods: Tensor
+    tuning: Tuning
+    retuning: Tuning
+    engine: Engine
+
+    @classmethod
+    def join(cls, groups: list[Self]) -> Self:
+        *tensors, tunings, retunings, engines = zip(*groups, strict=True)
+        tuning, retuning = (
+            Tuning(*map(torch.cat, zip(*parts, strict=True))) for parts in (tunings, retunings)
+        )
+        positions, errors, log_likelihoods = map(torch.cat, tensors)
+        return cls(positions, errors, log_likelihoods, tuning, retuning, engines[0])
+
+    @property
+    def ends(self) -> Draws:
+        return _as_draws(self.positions[:, -1])
+
+
+@dataclass(frozen=True)
+class Rounds:
+    """These are the settings of the rounds, for a problem whose priors are normal.
+
+    Attributes:
+        least_steps: The length of the first round, and so the unit of all the others.
+        most_steps: Settling takes no more steps than this, and nor does the round that is kept.
+        tolerance: Chains have settled once a round changes their fit by less, in nats for each row.
+    """
+
+    energy_variance: float
+    least_steps: int
+    most_steps: int
+    tolerance: float
+
+    def settle(self, problem: Problem, run: Run) -> Round:
+        """Run a chain from each start until the fit has settled, and return the last round.
+
+        It is as long as all the rounds before it.
+        """
+        masks, chains = problem.fold_masks, len(problem.starts)
+        rows = chains * problem.rows if masks is None else masks.sum().item()
+        last = self._round(problem, None, self.least_steps, TUNING_DRAWS, run.child("round", 0))
+        steps = self.least_steps
+        for index in itertools.count(1):
+            problem, child = replace(problem, starts=last.ends), run.child("round", index)
+            before, last = last, self._round(problem, last.retuning, steps, TUNING_DRAWS, child)
+            steps *= 2
+            change = (last.log_likelihoods - before.log_likelihoods)[:, TUNING_DRAWS // 2 :]
+            # The first round has no preconditioner, and so may not have got anywhere.
+            is_settled = index > 1 and abs(change.mean(1).sum()) < self.tolerance * rows
+            if is_settled or (index > 1 and 2 * steps > self.most_steps):
+                break
+        return last
+
+    def sample(self, problem: Problem, settled: Round, draws: int, run: Run) -> NetworkPosterior:
+        """Go on from settled chains, which may have had fewer rows, until they pass their checks.
+
+        The round that is kept has a fixed step size, and so many draws of each chain.
+        """
+        steps, last = settled.errors.shape[1], settled
+        for index in itertools.count():
+            problem, child = replace(problem, starts=last.ends), run.child("tuning", index)
+            last = self._round(problem, last.retuning, steps // 2, TUNING_DRAWS, child)
+            problem, child = replace(problem, starts=last.ends), run.child("kept", index)
+            last = self._round(problem, last.tuning, 2 * steps, draws, child, is_tuned=False)
+            posterior = self.posterior(problem, last)
+            checks = convergence.of_chains(problem, posterior.draws, posterior.chains)
+            is_mixed = all(c.verdict == "ok" for c in checks if c.name in ("r_hat", "ess"))
+            if is_mixed or 2 * (steps := 2 * steps) > self.most_steps:
+                break
+        return replace(posterior, checks=(*posterior.checks, *checks))
+
+    def posterior(self, problem: Problem, last: Round) -> NetworkPosterior:
+        """Return a round's draws as a posterior, with the checks of its steps."""
+        chains, draws, size = last.positions.shape
+        thin = last.errors.shape[1] // draws
+        diverging = last.errors.isnan().unflatten(1, (draws, thin)).any(2).float()
+        method = MCLMC(
+            chains=chains, draws=draws, thin=thin, epochs=0, energy_variance=self.energy_variance
+        )
+        return NetworkPosterior(
+            method=method,
+            likelihood=problem.likelihood,
+            prior=problem.prior or DEFAULT_PRIOR,
+            engine=last.engine,
+            checks=tuple(step_checks(method, last.errors, size)),
+            network=problem.network,
+            draws=_as_draws(last.positions.flatten(0, 1)),
+            representation=Empirical({"diverging": diverging}),
+            chains=chains,
+        )
+
+    def _round(
+        self,
+        problem: Problem,
+        tuning: Tuning | None,
+        steps: int,
+        draws: int,
+        run: Run,
+        *,
+        is_tuned: bool = True,
+    ) -> Round:
+        method = MCLMC(
+            draws=draws, thin=-(-steps // draws), energy_variance=self.energy_variance
+        )
+        work = functools.partial(_advanced, method, tuning, is_tuned)
+        return Round.join(over_chains(work, problem, problem.starts, run))
+
+
+def _advanced(
+    method: MCLMC, tuning: Tuning | None, is_tuned: bool, problem: Problem, starts: Draws, run: Run
+) -> Round:
+    """Run one round of some of the chains, which begin at `run.first_chain`."""
+    assert method.draws and method.thin
+    target = Target(problem, problem.flat_prior(), threads=run.threads)
+    position = target.position(starts)
+    require_finite_start(target, position)
+    chains = initial_chains(method, target, position, run)
+    if tuning is not None:
+        Tuning(*(part[run.first_chain :][: len(starts)] for part in tuning)).apply_to(chains)
+    with run.stage("Tuning" if is_tuned else "Sampling", method.draws * method.thin) as progress:
+        trace = mclmc_tuning.draw(
+            chains,
+            method.draws,
+            method.thin,
+            energy_variance=method.energy_variance,
+            progress=progress,
+            is_tuned=is_tuned,
+        )
+    log_priors = torch.stack([target.log_prior(draws) for draws in trace.positions])
+    return Round(
+        trace.positions,
+        trace.errors,
+        trace.log_densities - log_priors,
+        *trace.tunings(chains.scale, target.prior_precision),
+        target.engine,
+    )
+
+
+def _as_draws(weights: Tensor) -> Draws:
+    return Draws(weights, weights[:, :0], {})
