@@ -47,6 +47,9 @@ class NumericMarginal(Marginal):
     def variance(self) -> Tensor:
         return self.aleatoric() + self.epistemic()
 
+    def std(self) -> Tensor:
+        return self.variance().sqrt()
+
     def latent_sd(self) -> Tensor:
         """Return the sd of the noise-free value within each draw, where a draw leaves it open."""
         return torch.zeros_like(self.per_draw())

@@ -26,9 +26,9 @@ from dubito.runtime import is_traced
 #: An infinite end stands at so many sds, and a finite one at no more than half as many.
 _FAR = 2e4
 #: Beyond so many sds, a bound changes no moment's first ten digits.
-_NEGLIGIBLE = 7.0
+NEGLIGIBLE_SDS = 7.0
 #: A variance is at least this share of the squares that it is the difference of.
-_LEAST_SHARE = 1e-9
+LEAST_SHARE = 1e-9
 
 
 def log_mass(loc: Tensor, scale: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
@@ -110,7 +110,7 @@ class ClippedMixture(SteppedMixture):
             return self._clipped_moments(loc, scale)
         means, variances = (t.expand_as(loc).clone() for t in super()._part_moments())
         low, high = map(self._latent, (self.low, self.high))
-        reach = scale * (_NEGLIGIBLE + 2 * scale * bool(self.transform))
+        reach = scale * (NEGLIGIBLE_SDS + 2 * scale * bool(self.transform))
         near = ((loc - reach < low) | (loc + reach > high)).nonzero(as_tuple=True)
         means[near], variances[near] = self._clipped_moments(loc[near], scale[near])
         return means, variances
@@ -157,7 +157,7 @@ class ClippedMixture(SteppedMixture):
         for side, bound in ends.items():
             offset, mass = exact_constant(bound, loc) - origin, _above(side * z[side])
             first, second = first + offset * mass, second + offset.square() * mass
-            least = least + _LEAST_SHARE * offset.square() * mass
+            least = least + LEAST_SHARE * offset.square() * mass
         first = saturated(first)
         variances = saturated(second - first.square(), LARGEST**2).maximum(least)
         return self.clamped(origin + first), variances
@@ -206,7 +206,7 @@ class GradedMixture(SteppedMixture):
         rises = self.grades - self.grades[:1]
         beyond = _above((self.cuts - self.loc[..., None]) / self.scale[..., None])
         first, second = ((beyond * (t[1:] - t[:-1])).sum(-1) for t in (rises, rises.square()))
-        least = _LEAST_SHARE * rises[-1:].square()
+        least = LEAST_SHARE * rises[-1:].square()
         return self.grades[:1] + first, (second - first.square()).maximum(least)
 
 

@@ -14,6 +14,7 @@ from dubito.distributions import BernoulliMarginal, ClassMarginal, NumericMargin
 from dubito.errors import TrustWarning
 from dubito.likelihoods import Categorical, Gaussian, Likelihood
 from dubito.predictive.mixture import Predictive
+from dubito.predictive.shortcut import Shortcut
 from dubito.registry import Registered
 from dubito.settings import real_number
 
@@ -45,7 +46,8 @@ class Temperature(Registered):
             return Predictive(logits, Categorical(class_dim=-1, shift_labels=shifts))
         log_noise, likelihood = p.log_noise, p.likelihood
         if type(likelihood) is not Gaussian:
-            return Predictive(p.given, _Widened(likelihood, self.value), log_noise)
+            source = p.source.widened(self.value) if isinstance(p.source, Shortcut) else p.source
+            return Predictive(source, _Widened(likelihood, self.value), log_noise)
         if likelihood.noise_sd is not None:
             levels = self.value * np.array(likelihood.noise_sd)
             likelihood = replace(likelihood, noise_sd=levels.tolist())
@@ -102,7 +104,7 @@ class Conformal(Registered):
         """Score every observed target of these (predictive, targets) pairs."""
         parts = []
         for p, targets in predictions:
-            aligned = p.completed(p.align(targets.to(p.given.device)))
+            aligned = p.completed(p.align(targets.to(p.device)))
             if p.is_classes:
                 scores = -p.log_prob(targets).reshape(aligned.shape)
             else:
@@ -112,7 +114,7 @@ class Conformal(Registered):
         return cls(torch.cat(parts).sort().values)
 
     def __call__(self, p: Predictive) -> Predictive:
-        guaranteed = _ConformalPredictive(p.given, p.likelihood, p.log_noise, p.latent)
+        guaranteed = _ConformalPredictive(p.source, p.likelihood, p.log_noise, p.latent)
         guaranteed.conformal = self
         return guaranteed
 

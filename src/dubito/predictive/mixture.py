@@ -15,6 +15,7 @@ from dubito.data import as_tensor
 from dubito.distributions import BernoulliMarginal, LatentNormal, Marginal, marginal
 from dubito.errors import InputError
 from dubito.likelihoods import Gaussian, Likelihood, as_likelihood
+from dubito.predictive.shortcut import Shortcut
 from dubito.runtime import is_traced, seeded
 from dubito.settings import real_number, whole_number
 
@@ -63,7 +64,7 @@ class Predictive:
 
     def __init__(
         self,
-        outputs: Tensor,
+        outputs: Tensor | Shortcut,
         likelihood: str | Likelihood,
         log_noise: Tensor | None = None,
         latent: Tensor | None = None,
@@ -75,8 +76,10 @@ class Predictive:
             latent: The exact mean and variance of each group's outputs on a last axis, where
                 those are Gaussian. With Gaussian noise it then takes the place of the draws.
         """
-        #: The outputs that the summaries rest on. A closed form has one draw, which stands for all.
-        self.given, self.log_noise, self.latent = outputs, log_noise, latent
+        self.source, self.log_noise, self.latent = outputs, log_noise, latent
+        self._shortcut = outputs if isinstance(outputs, Shortcut) else None
+        outputs = outputs.outputs if isinstance(outputs, Shortcut) else outputs
+        self.device, self._shape = outputs.device, outputs.shape
         #: Where `given` is right only row by row, this makes draws that are each one function.
         self.draw_jointly: Callable[[], Predictive] | None = None
         #: Where the draws do not show it, this gives the share of the entropy that is epistemic.
@@ -85,24 +88,26 @@ class Predictive:
         self.weights: Tensor | None = None
         self.censored: Tensor | None = None
         self.likelihood = as_likelihood(likelihood)
-        self.dtype = torch.promote_types(outputs.dtype, torch.float32)
+        least = torch.float64 if self._shortcut else torch.float32
+        self.dtype = torch.promote_types(outputs.dtype, least)
         self._work_dtype = self.dtype if _row_size(outputs) > _MAX_FLOAT64_ROW else torch.float64
         self._log_noise = None if log_noise is None else log_noise.to(self._work_dtype)
-        self._components, self._model = outputs, self.likelihood
+        self._model = self.likelihood
         if latent is not None and type(self.likelihood) is Gaussian:
-            self._components, self._model = latent, _AroundLatent(self.likelihood)
+            self._components = outputs = latent
+            self._model = _AroundLatent(self.likelihood)
         elif self._log_noise is not None:
             group_size = len(outputs) // len(self._log_noise)
             self._log_noise = self._log_noise.repeat_interleave(group_size, 0)
         self._marginals: dict[int, Marginal] = {}
         # A marginal with the shape and type of the real one, at the cost of a single draw.
-        self.prototype = self._marginal(self._components[:1], slice(1))
+        self.prototype = self._marginal(outputs[:1], slice(1))
 
     def __len__(self) -> int:
-        return self.given.shape[1]
+        return self._shape[1]
 
     def __repr__(self) -> str:
-        form = "closed form" if self.is_closed_form else f"{len(self.given)} draws"
+        form = "closed form" if self.is_closed_form else f"{self._shape[0]} draws"
         return f"Predictive({len(self)} rows, {form}, {self.likelihood!r})"
 
     @property
@@ -125,7 +130,7 @@ class Predictive:
         """Return the noise in the data: the mean over draws of the variance, or of the entropy."""
         if self.epistemic_share is not None:
             return self.entropy - self.epistemic
-        return self.reduce(lambda part: part.aleatoric())
+        return self._summary("aleatoric")
 
     @cached_property
     def epistemic(self) -> Tensor:
@@ -136,11 +141,11 @@ class Predictive:
         """
         if self.epistemic_share is not None:
             return self.entropy * self.epistemic_share().to(self.dtype)
-        return self.reduce(lambda part: part.epistemic())
+        return self._summary("epistemic")
 
     def log_prob(self, targets: Any) -> Tensor:
         """Return log p(y | x) for each target element, and 0 where the label is ignored."""
-        targets = as_tensor(targets, "the targets").to(self.given.device)
+        targets = as_tensor(targets, "the targets").to(self.device)
         self.align(targets)  # A wrong shape is reported before any wrong value.
         self.likelihood.check_targets(self.given, targets)
         pieces = [
@@ -158,7 +163,7 @@ class Predictive:
         if self._components is not self.given:
             return self._without_latent().sample(count, seed=seed)
         count = whole_number("count", count, at_least=1)
-        with seeded(whole_number("seed", seed, at_least=0), self.given.device):
+        with seeded(whole_number("seed", seed, at_least=0), self.device):
             draws = torch.randint(len(self.given), (count,))
             samples = self._marginal(self.given[draws], draws).components.sample()
         return samples.long() if self.is_classes else samples.to(self.dtype)
@@ -178,8 +183,7 @@ class Predictive:
     @cached_property
     def std(self) -> Tensor:
         """Return the square root of `variance`."""
-        self.require_kind("std", classes=False)
-        return self.reduce(lambda part: part.variance().sqrt())
+        return self._of_numbers("std")
 
     @cached_property
     def covariance(self) -> Tensor:
@@ -195,7 +199,7 @@ class Predictive:
 
     def cdf(self, values: Any) -> Tensor:
         """Return P(y ≤ value), for one number or one per target element, in the shape given."""
-        values = as_tensor(values, "the values").to(self.given.device, torch.float64)
+        values = as_tensor(values, "the values").to(self.device, torch.float64)
         if values.isnan().any():
             raise InputError("cdf was given NaN.")
         if values.ndim == 0:
@@ -205,10 +209,16 @@ class Predictive:
 
     def quantile(self, level: Any) -> Tensor:
         """Return the mixture's own quantile. A sequence of levels adds a first axis."""
-        if np.ndim(level) > 0:
-            return torch.stack([*map(self.quantile, level)] or [self.mean])[: len(level)]
-        level = real_number("the quantile's level", level, above=0, below=1)
-        return self._of_numbers("quantile", level)
+        if np.ndim(level) == 0:
+            return self.quantile([level])[0]
+        if np.ndim(level) > 1:
+            return torch.stack([*map(self.quantile, level)])
+        self.require_kind("quantile", classes=False)
+        levels = [real_number("the quantile's level", each, above=0, below=1) for each in level]
+        if self._shortcut and (values := self._shortcut.quantiles(levels)) is not None:
+            return values
+        quantiles = [self._summary("quantile", each) for each in levels]
+        return torch.stack(quantiles or [self.mean])[: len(levels)]
 
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
         """Return the ends of the central interval that holds `level` of the probability.
@@ -219,7 +229,8 @@ class Predictive:
         """
         self.require_kind("interval", classes=False)
         level = real_number("the interval's level", level, above=0, below=1)
-        return self.quantile((1 - level) / 2), self.quantile((1 + level) / 2)
+        lower, upper = self.quantile([(1 - level) / 2, (1 + level) / 2])
+        return lower, upper
 
     # For classes
 
@@ -253,9 +264,18 @@ class Predictive:
 
     # For Dubito's own use
 
+    @cached_property
+    def given(self) -> Tensor:
+        """Return the outputs that the summaries rest on. A closed form has one draw for all."""
+        return self.source.finished() if isinstance(self.source, Shortcut) else self.source
+
+    @cached_property
+    def _components(self) -> Tensor:
+        return self.given
+
     @property
     def is_closed_form(self) -> bool:
-        return self.draw_jointly is not None and len(self.given) == 1
+        return self.draw_jointly is not None and self._shape[0] == 1
 
     @cached_property
     def _joint(self) -> "Predictive":
@@ -345,13 +365,19 @@ class Predictive:
         log_noise = None if self._log_noise is None else self._log_noise[draws]
         return marginal(self._model.distribution_given(outputs.to(self._work_dtype), log_noise))
 
+    def _summary(self, name: str, *arguments: float) -> Tensor:
+        """Return what the marginal's method of this name does, by the shortcut if it has that."""
+        if self._shortcut and (values := self._shortcut.summary(name)) is not None:
+            return values
+        return self.reduce(operator.methodcaller(name, *arguments))
+
     def _of_numbers(self, name: str, *arguments: float) -> Tensor:
         self.require_kind(name, classes=False)
-        return self.reduce(operator.methodcaller(name, *arguments))
+        return self._summary(name, *arguments)
 
     def _of_classes(self, name: str, *arguments: float) -> Tensor:
         self.require_kind(name, classes=True)
-        return self.reduce(operator.methodcaller(name, *arguments))
+        return self._summary(name, *arguments)
 
 
 def _row_size(outputs: Tensor) -> int:

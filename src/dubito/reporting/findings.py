@@ -86,7 +86,7 @@ def _columns(
     p: Predictive, targets: Tensor, rows_before: int, grid: Tensor | None
 ) -> dict[str, Tensor]:
     """Return the truth, the prediction and its uncertainty for each observed target element."""
-    truth = p.align(targets.to(p.given.device))
+    truth = p.align(targets.to(p.device))
     observed = p.likelihood.observed(truth)
     columns = {"truth": truth.double(), "aleatoric": p.aleatoric, "epistemic": p.epistemic}
     if p.is_classes:

@@ -12,6 +12,9 @@ from dubito.tables.encoding import ClassOutcome, Encoding, GradeOutcome
 from dubito.tables.posterior import TablePosterior
 from dubito.tables.table import Table
 
+#: A power of ten that rounded any smaller number would underflow.
+_LEAST_ROUNDED = 1e-290
+
 
 def with_predictions(posterior: TablePosterior, table: Table, level: float) -> Table:
     """Return the table with predictions. Its last column says which rows are unfamiliar."""
@@ -57,11 +60,16 @@ def added_columns(p: Predictive, encoding: Encoding, level: float) -> dict[str, 
 
 def rounded(values: Tensor, spread: Tensor | None = None) -> pl.Series:
     """Round to seven significant digits, or more where the spread is small beside the value."""
-    digits = np.full(len(values), 7)
+    numbers, digits = values.double().cpu().numpy(), np.full(len(values), 7)
     if spread is not None:
-        digits = (4 + (values.abs() / spread).clamp(1e3, 1e13).log10().ceil()).int().cpu().numpy()
-    text = [f"{value:.{n}g}" for value, n in zip(values.tolist(), digits.tolist(), strict=True)]
-    return pl.Series(text, dtype=pl.String).cast(pl.Float64)
+        ratios = (values.abs() / spread).nan_to_num(0).clamp(1e3, 1e13)
+        digits = (4 + ratios.log10().ceil()).int().cpu().numpy()
+    is_plain = np.isfinite(numbers) & (abs(numbers) > _LEAST_ROUNDED)
+    exponents = np.floor(np.log10(abs(np.where(is_plain, numbers, 1)))).astype(int) + 1 - digits
+    whole = np.where(is_plain, numbers / 10.0**exponents, 0).round().astype(np.int64)
+    # By way of text, since only that gives the float that prints with so few digits.
+    text = pl.Series(whole).cast(pl.String) + "e" + pl.Series(exponents).cast(pl.String)
+    return text.cast(pl.Float64).zip_with(pl.Series(is_plain), pl.Series(numbers))
 
 
 def _series(values: Tensor) -> pl.Series:

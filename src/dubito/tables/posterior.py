@@ -273,7 +273,7 @@ class TablePosterior(DerivedPosterior):
         """Yield pieces with their targets, and note in each how its rows are to be scored."""
         for p, piece in self.predict_pieces(values, observed):
             marks = (
-                t if t is None else t.to(p.given.device) for t in (piece.weights, piece.censored)
+                t if t is None else t.to(p.device) for t in (piece.weights, piece.censored)
             )
             p.weights, p.censored = marks
             yield p, piece.targets

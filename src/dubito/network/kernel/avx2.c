@@ -17,6 +17,7 @@
 #define SPAN 2
 #define OUTER_WIDTH 3
 #define INTRINSIC(name) _mm256_##name##_ps
+#define DOUBLE_INTRINSIC(name) _mm256_##name##_pd
 #include "variant.h"
 
 #if defined(__clang__)

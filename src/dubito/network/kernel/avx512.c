@@ -17,6 +17,7 @@
 #define SPAN 4
 #define OUTER_WIDTH 4
 #define INTRINSIC(name) _mm512_##name##_ps
+#define DOUBLE_INTRINSIC(name) _mm512_##name##_pd
 #include "variant.h"
 
 #if defined(__clang__)

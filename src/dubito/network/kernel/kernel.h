@@ -121,10 +121,35 @@ typedef struct {
     float *values;
 } Noise;
 
+/* For these two tasks a job's chains are tiles of rows, and its size counts a row's Gaussians under
+ * all draws, or its classes.
+ */
+typedef struct {
+    int64_t draws, rows, width;
+    const float *outputs; /* (draws, rows, width) */
+    double *results;      /* (summaries, rows) */
+} Summaries;
+
+/* `NumberOutcome.kernel_settings` explains the plain numbers. */
+typedef struct {
+    Summaries summaries;
+    int64_t components, level_count;
+    const double *levels, *probits;
+    double mean, sd, min_sd, max_sd, least_noise, widening;
+    double centre, knee, max_moment_scale; /* the transform; without one the knee is 0 */
+    double max_abs, plausible_sds, max_plausible, log_overshoot;
+    double low, high, latent_low, latent_high, negligible_sds, least_share;
+} Numbers;
+
+typedef struct {
+    Summaries summaries;
+    const double *offsets; /* added to the logits */
+} Classes;
+
 /* A task does one chain's share of a job, in scratch memory that belongs to its thread. */
 typedef void Task(const Job *job, const void *arguments, int64_t chain, float *scratch);
 
-enum { OUTPUTS, GRADIENTS, ADAM, MCLMC, NOISE, NUTS, LANGEVIN, TASKS };
+enum { OUTPUTS, GRADIENTS, ADAM, MCLMC, NOISE, NUTS, LANGEVIN, NUMBERS, CLASSES, TASKS };
 
 typedef struct {
     size_t (*scratch_floats)(const Job *job, int64_t task);

@@ -38,6 +38,8 @@ class KernelTask(enum.IntEnum):
     NOISE = 4
     NUTS = 5
     LANGEVIN = 6
+    NUMBERS = 7
+    CLASSES = 8
 
 
 def _fields(kind: Any, *names: str) -> list[tuple[str, Any]]:
@@ -114,6 +116,27 @@ class LangevinArguments(ctypes.Structure):
 
 class NoiseArguments(ctypes.Structure):
     _fields_ = (("seeds", c_void_p), ("draw", c_int64), ("values", c_void_p))
+
+
+class Summaries(ctypes.Structure):
+    _fields_ = (*_fields(c_int64, "draws", "rows", "width"), *_fields(c_void_p, "outputs", "results"))
+
+
+class NumbersArguments(ctypes.Structure):
+    _fields_ = (
+        ("summaries", Summaries),
+        *_fields(c_int64, "components", "level_count"),
+        *_fields(c_void_p, "levels", "probits"),
+        *_fields(c_double, "mean", "sd", "min_sd", "max_sd", "least_noise", "widening"),
+        *_fields(c_double, "centre", "knee", "max_moment_scale"),
+        *_fields(c_double, "max_abs", "plausible_sds", "max_plausible", "log_overshoot"),
+        *_fields(c_double, "low", "high", "latent_low", "latent_high"),
+        *_fields(c_double, "negligible_sds", "least_share"),
+    )
+
+
+class ClassesArguments(ctypes.Structure):
+    _fields_ = (("summaries", Summaries), ("offsets", c_void_p))
 
 
 @functools.cache

@@ -3,7 +3,7 @@
  *   LANES        floats in a vector
  *   UNITS, SPAN  a product keeps the sums of so many units, for so many vectors, in registers
  *   OUTER_WIDTH  a gradient keeps those of 4 units, for so many inputs
- *   INTRINSIC    the spelling of min, max and sqrt, where there is one
+ *   INTRINSIC    the spelling of min, max and sqrt, where there is one; DOUBLE_INTRINSIC likewise
  */
 #include "vector.h"
 
@@ -21,6 +21,9 @@
 #include "mclmc.h"
 #include "nuts.h"
 
+#include "doubles.h"
+#include "summaries.h"
+
 static size_t scratch_floats(const Job *job, int64_t task) {
     switch (task) {
     case OUTPUTS: return forward_floats(job);
@@ -29,11 +32,14 @@ static size_t scratch_floats(const Job *job, int64_t task) {
     case LANGEVIN: return density_floats(job) + 2 * padded(job->size);
     case MCLMC: return density_floats(job) + MCLMC_VECTORS * padded(job->size);
     case NUTS: return density_floats(job) + NUTS_VECTORS * padded(job->size);
+    case NUMBERS:
+    case CLASSES: return summary_floats(job);
     default: return padded(job->size);
     }
 }
 
 const Variant VARIANT = {
     scratch_floats,
-    {outputs_task, gradients_task, adam_task, mclmc_task, noise_task, nuts_task, langevin_task},
+    {outputs_task, gradients_task, adam_task, mclmc_task, noise_task, nuts_task, langevin_task,
+     numbers_task, classes_task},
 };

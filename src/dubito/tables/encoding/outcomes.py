@@ -30,6 +30,7 @@ from dubito.posterior import Outputs
 from dubito.predictive import Predictive
 from dubito.registry import Registered
 from dubito.tables.encoding.observations import Observations
+from dubito.tables.encoding.shortcuts import ClassShortcut, NumberShortcut, where_covered
 from dubito.tables.parsing import labels, numbers
 from dubito.tables.parsing.numbers import NumberFormat, Values
 from dubito.tables.table import Table, listed
@@ -169,9 +170,7 @@ class NumberOutcome(Quantity):
     def predictive(self, outputs: Outputs, likelihood: Any) -> Predictive:
         """Return the distribution in the target's units, given the standardised outputs."""
         if not isinstance(likelihood, Gaussian):
-            return Predictive(
-                self._without_strays(self._smoothed(outputs.draws.double())), _OfOneColumn(self)
-            )
+            return Predictive(where_covered(NumberShortcut(outputs.draws, self)), _OfOneColumn(self))
         # An exact model has one noise level and Gaussian outputs, and both are simply rescaled.
         assert outputs.latent is not None
         if self.is_bounded:
@@ -181,6 +180,41 @@ class NumberOutcome(Quantity):
         latent = torch.stack([mean, saturated(self.sd**2 * variance, LARGEST**2)], -1)
         noise = Gaussian(noise_sd=np.multiply(self.sd, likelihood.noise_sd or 0).item())
         return Predictive(draws, noise, latent=latent)
+
+    def finished(self, outputs: Tensor) -> Tensor:
+        """Return a network's outputs as `distribution` takes them."""
+        return self._without_strays(self._smoothed(outputs.double()))
+
+    @property
+    def kernel_settings(self) -> dict[str, float]:
+        """Return what the kernel needs to do the work of `finished` and of `distribution`.
+
+        The noise's bounds are in standard units. Without `extrapolates`, the least noise and the
+        plausible sds are 0. The latent ends are the bounds after the transform.
+        """
+        transform, bounds = self.transform, torch.tensor(self.bounds, dtype=torch.float64)
+        latent = transform.forward(bounds).where(bounds.isfinite(), bounds) if transform else bounds
+        return {
+            "components": self.components,
+            "mean": self.mean,
+            "sd": self.sd,
+            "min_sd": self.min_sd / self.sd,
+            "max_sd": self.max_sd / self.sd,
+            "least_noise": _LEAST_NOISE * self.extrapolates,
+            "centre": transform.centre if transform else 0,
+            "knee": transform.knee if transform else 0,
+            "max_moment_scale": MAX_MOMENT_SCALE,
+            "max_abs": self.max_abs,
+            "plausible_sds": _PLAUSIBLE_SDS * self.extrapolates,
+            "max_plausible": math.log(LARGEST) - math.log(transform.knee if transform else 1),
+            "log_overshoot": math.log(_MAX_OVERSHOOT),
+            "low": self.bounds[0],
+            "high": self.bounds[1],
+            "latent_low": latent[0].item(),
+            "latent_high": latent[1].item(),
+            "negligible_sds": ranges.NEGLIGIBLE_SDS,
+            "least_share": ranges.LEAST_SHARE,
+        }
 
     def distribution(self, outputs: Tensor) -> Distribution:
         """Return the network's distribution, mapped back to the target's own units."""
@@ -384,9 +418,11 @@ class ClassOutcome(Registered):
         return _batch(observations.targets, observations)
 
     def predictive(self, outputs: Outputs, likelihood: Any) -> Predictive:
-        logits = outputs.draws.double()
-        logits = logits + logits.new_tensor(self.log_repeats) if self.log_repeats else logits
-        return Predictive(logits, self.likelihood)
+        return Predictive(where_covered(ClassShortcut(outputs.draws, self)), self.likelihood)
+
+    def finished(self, outputs: Tensor) -> Tensor:
+        logits = outputs.double()
+        return logits + logits.new_tensor(self.log_repeats) if self.log_repeats else logits
 
 
 Outcome = NumberOutcome | CountOutcome | GradeOutcome | ClassOutcome
