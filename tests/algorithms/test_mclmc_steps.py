@@ -88,7 +88,7 @@ def chains_on(density, size, count, step_size, length):
 def test_the_known_bias_of_long_steps():
     chains = chains_on(gaussian(1.0), 100, 32, step_size=10, length=10)
     chains.advance(50)
-    positions, _ = mclmc_tuning.draw(chains, 1000, 1, energy_variance=None, progress=Stage())
+    positions, *_ = mclmc_tuning.draw(chains, 1000, 1, energy_variance=None, progress=Stage())
     assert positions.square().mean().item() == pytest.approx(0.9875, abs=0.002)
 
 
@@ -106,7 +106,7 @@ def test_warm_up_copes_with_scales_a_thousand_apart():
         tune_length=True,
         progress=quiet,
     )
-    positions, errors = mclmc_tuning.draw(chains, 300, 5, energy_variance=5e-4, progress=quiet)
+    positions, errors, *_ = mclmc_tuning.draw(chains, 300, 5, energy_variance=5e-4, progress=quiet)
     # 4 standard errors of an sd at 600 effective draws.
     assert_close(positions.flatten(0, 1).std(0), sd, rtol=0.12, atol=0)
     assert 1e-4 < errors.square().mean() / 20 < 2e-3

@@ -53,11 +53,16 @@ def tuned(
     table: Tensor,
     targets: Tensor,
     weights: Tensor | None = None,
+    *,
+    is_rough: bool = False,
 ) -> TunedKernel:
     """Maximise the evidence over the settings left at None, by L-BFGS on their logarithms.
 
     It begins at the best of several starts, since the evidence has several peaks. The loss's
     gradient is tr((K⁻¹ - ααᵀ) dK)/2 with α = K⁻¹y, far cheaper than autograd through L.
+
+    Args:
+        is_rough: Stop once a step gains a hundredth of a nat, however few the rows are.
     """
     from scipy.optimize import minimize
 
@@ -98,7 +103,8 @@ def tuned(
     bounds = [(lowest if name == "noise" else -_MAX_LOG_RATIO, _MAX_LOG_RATIO) for name in names]
     finer = np.array([{"length_scale": -1.0, "weight_sd": 1.0}.get(name, 0) for name in names])
     start = min((step * finer for step in range(-1, 5)), key=lambda point: loss(point)[0])
-    options = {"maxiter": 100, "ftol": 1e-9 if len(table) < 200 else 1e-5}
+    tolerance = 0.01 / len(table) if is_rough else 1e-9 if len(table) < 200 else 1e-5
+    options = {"maxiter": 100, "ftol": tolerance}
     result = minimize(loss, start, jac=True, method="L-BFGS-B", bounds=bounds, options=options)
     values = settings(table.new_tensor(result.x))
     kernel = kernel.with_values({name: values[name] for name in free if name != "noise"})

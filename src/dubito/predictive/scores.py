@@ -93,18 +93,30 @@ class Totals:
 
 
 def pointwise(
-    predictions: Iterable[tuple[Predictive, Tensor]], *, with_uncertainty: bool = False
+    predictions: Iterable[tuple[Predictive, Tensor]],
+    *,
+    with_uncertainty: bool = False,
+    with_information: bool = False,
 ) -> Pointwise:
     """Go through (predictive, targets) pairs, keeping only a few numbers per element.
 
     Besides its scores, an element has its "target", its "row", and the "column" whose elements a
     constant prediction would serve together. A number also has its "median" and "mean".
+
+    Args:
+        with_uncertainty: Add the entropy or the variance, as "uncertainty".
+        with_information: Add the mutual information between the target and the weights, as
+            "information". For a number it is that of a Gaussian.
     """
     parts, rows = [], 0
     for p, targets in predictions:
         extras = {} if p.is_classes else {"median": p.quantile(0.5), "mean": p.mean}
         if with_uncertainty:
             extras["uncertainty"] = p.entropy if p.is_classes else p.variance
+        if with_information:
+            extras["information"] = (
+                p.epistemic if p.is_classes else (p.epistemic / p.aleatoric).log1p() / 2
+            )
         parts.append(_score_batch(p, targets, extras))
         parts[-1]["row"] += rows
         rows += len(p)

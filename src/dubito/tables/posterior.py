@@ -272,9 +272,7 @@ class TablePosterior(DerivedPosterior):
     ) -> Iterator[tuple[Predictive, Tensor]]:
         """Yield pieces with their targets, and note in each how its rows are to be scored."""
         for p, piece in self.predict_pieces(values, observed):
-            marks = (
-                t if t is None else t.to(p.device) for t in (piece.weights, piece.censored)
-            )
+            marks = (t if t is None else t.to(p.device) for t in (piece.weights, piece.censored))
             p.weights, p.censored = marks
             yield p, piece.targets
 

@@ -18,7 +18,7 @@ from dubito.runtime import Run, seeded
 from dubito.tables import checks
 from dubito.tables.encoding import CountOutcome, Encoding, Observations
 from dubito.tables.linear import regress, smooth, training_inputs, with_recent_noise
-from dubito.tables.linear.mixed import PLAIN_GUESS
+from dubito.tables.linear.mixed import PLAIN_GUESS, Guess
 from dubito.tables.models import members
 from dubito.tables.models.learners import PlainLearner
 from dubito.tables.models.members import LinearMember, MixtureMember, SampledMember
@@ -35,6 +35,7 @@ _REPORT_ROWS = 2000
 _SPLIT_DRAWS = 100
 #: The total of counts is matched on at most so many rows.
 _BALANCED_ROWS = 50_000
+_Mix = Callable[[Sequence[MixtureMember], Sequence[int]], TablePosterior]
 _NAMES = {"linear": "a linear model", "smooth": "a Gaussian process", "network": "a network"}
 
 
@@ -106,6 +107,18 @@ class _Test(NamedTuple):
         return torch.cat([p.losses(targets, p.censored).double().cpu() for p, targets in pairs])
 
 
+class _Choice(NamedTuple):
+    """A choice holds each split's model, and a function that gives a linear model's NLLs on a test.
+
+    Attributes:
+        shares: Each kind of member's, where the model is a mixture.
+    """
+
+    models: Sequence[TablePosterior]
+    linear_losses: Callable[[_Test], Tensor]
+    shares: Tensor | None = None
+
+
 def fit_rows(rows: Rows, recipe: Recipe, run: Run, device: torch.device) -> TablePosterior:
     """Return the model of all the rows, with the scores and the checks of the splits' models."""
     splits = rows.splitter.splits(len(rows.observed))
@@ -113,23 +126,26 @@ def fit_rows(rows: Rows, recipe: Recipe, run: Run, device: torch.device) -> Tabl
     mix = functools.partial(_mixed, seed=run.child("draws").seed, device=device)
     with torch.inference_mode(False), seeded(run.seed, device):
         if rows.encoding.design is None:
-            linear = [mix([_linear(rows, subset)], [_SPLIT_DRAWS]) for subset in subsets[1:]]
-            (model, *on_splits), notes = (
-                _plain_models(rows, subsets, recipe, run, device),
-                list[Check](),
-            )
+            linear = [
+                mix([member], [_SPLIT_DRAWS]) for member in _linear_members(rows, subsets[1:])
+            ]
+            model, *on_splits = _plain_models(rows, subsets, recipe, run, device)
+            chosen = _Choice(on_splits, functools.partial(_Test.losses, models=linear, rows=rows))
         else:
             fitted = _members(rows, subsets, recipe, run, device)
-            model, on_splits, linear, notes = _mixtures(rows, fitted, tests, mix)
-    model, *on_splits = (
-        _balanced(m, rows, s) for m, s in zip([model, *on_splits], subsets, strict=True)
-    )
-    results = {test.kind: _scored(rows, test, on_splits) for test in tests}
+            chosen = _weighed(rows, fitted, tests, mix)
+        on_splits = [_balanced(m, rows, s) for m, s in zip(chosen.models, subsets[1:], strict=True)]
+        results = {test.kind: _scored(rows, test, on_splits) for test in tests}
+        notes = list[Check]()
+        if chosen.shares is not None:
+            information = max(values["information"].mean().item() for values, _ in results.values())
+            model, notes = _final_mixture(fitted, chosen.shares, recipe.draws_for(information), mix)
+    model = _balanced(model, rows, subsets[0])
     summaries = {kind: scores.summarise(values) for kind, (values, _) in results.items()}
     dependent = [test for test in tests if test.kind != "shuffled"]
     test = max(dependent or tests, key=lambda test: summaries[test.kind]["nll"])
     values, places = results[test.kind]
-    baseline = None if recipe.is_linear else test.losses(linear, rows)[places]
+    baseline = None if recipe.is_linear else chosen.linear_losses(test)[places]
     verdicts = _checks(rows, recipe, values, test.rows[places], baseline)
     scored: dict[str, ScoredRows] = {
         t.kind: ScoredRows(results[t.kind][0], rows.lines[t.rows[results[t.kind][1]].numpy()])
@@ -163,9 +179,20 @@ def _plain_models(
     return [TablePosterior(inner=posterior, encoding=encoding) for posterior in posteriors]
 
 
-def _linear(rows: Rows, subset: Tensor, curve: smooth.TunedProcess | None = None) -> LinearMember:
+def _linear_members(rows: Rows, subsets: Sequence[Tensor]) -> list[LinearMember]:
+    """Fit the subsets from the smallest up, each with a search that starts from the last's sds."""
+    fitted, guess = dict[int, LinearMember](), PLAIN_GUESS
+    for index in sorted(range(len(subsets)), key=lambda index: len(subsets[index])):
+        fitted[index] = _linear(rows, subsets[index], guess)
+        guess = fitted[index].model.as_guess
+    return [fitted[index] for index in range(len(subsets))]
+
+
+def _linear(
+    rows: Rows, subset: Tensor, guess: Guess, curve: smooth.TunedProcess | None = None
+) -> LinearMember:
     values = rows.values[subset]
-    encoding, guess = rows.additive.up_to(values), curve.guess if curve else PLAIN_GUESS
+    encoding = rows.additive.up_to(values)
     encoding = curve.added_to(encoding) if curve else encoding
     batch = encoding.outcome.batch(rows.observed).take(subset)
     model = regress(encoding, inputs := training_inputs(encoding, values), batch, guess)
@@ -178,7 +205,7 @@ def _members(
     rows: Rows, subsets: Sequence[Tensor], recipe: Recipe, run: Run, device: torch.device
 ) -> dict[str, Sequence[MixtureMember]]:
     """Return each kind of member, fitted to each subset."""
-    linear, encoding = [_linear(rows, subset) for subset in subsets], rows.encoding
+    linear, encoding = _linear_members(rows, subsets), rows.encoding
     fitted: dict[str, Sequence[MixtureMember]] = {"linear": linear}
     if recipe.is_linear:
         return fitted
@@ -187,7 +214,7 @@ def _members(
         curve = smooth.tuned(encoding, rows.values[subset], batch.take(subset))
         if curve is None or (not curves and curve.log_evidence < linear[0].model.log_evidence + 1):
             break
-        curves.append(_linear(rows, subset, curve))
+        curves.append(_linear(rows, subset, curve.guess, curve))
     else:
         fitted["smooth"] = curves
     if recipe.network:
@@ -203,41 +230,48 @@ def _mixed(
     return TablePosterior(inner=posterior, encoding=encoding)
 
 
-def _mixtures(
-    rows: Rows,
-    fitted: dict[str, Sequence[MixtureMember]],
-    tests: Sequence[_Test],
-    mix: Callable[[Sequence[MixtureMember], Sequence[int]], TablePosterior],
-) -> tuple[TablePosterior, list[TablePosterior], list[TablePosterior], list[Check]]:
-    """Return the mixture for all rows and for each split, the splits' linear models, and a note.
+def _weighed(
+    rows: Rows, fitted: dict[str, Sequence[MixtureMember]], tests: Sequence[_Test], mix: _Mix
+) -> _Choice:
+    """Give the members their shares, and mix them for each split.
 
-    The members are weighed on later rows and new groups, where there are such tests. Each
-    kind decides an equal part, so that a member which fails on one never gets all.
+    They are weighed on later rows and new groups, where there are such tests. Each kind decides
+    an equal part, so that a member which fails on one never gets all.
     """
-    whole, *by_split = zip(*fitted.values(), strict=True)
-    alone = [[mix([m], [_SPLIT_DRAWS]) for m in kind[1:]] for kind in fitted.values()]
+    alone = [[mix([m], [m.enough_of(_SPLIT_DRAWS)]) for m in kind[1:]] for kind in fitted.values()]
     if len(fitted) == 1:
-        return mix(whole, [DRAWS]), alone[0], alone[0], []
+        linear_losses = functools.partial(_Test.losses, models=alone[0], rows=rows)
+        return _Choice(alone[0], linear_losses, torch.ones(1))
     tests = [test for test in tests if test.kind != "shuffled"] or tests
     weights = rows.repeats * (1 if rows.observed.weights is None else rows.observed.weights)
-    shares = [
-        members.shares(
-            torch.stack([test.losses(models, rows) for models in alone], 1),
-            rows.splitter.units(test.kind, test.rows),
-            weights[test.rows],
-        )
-        for test in tests
+    losses = {t.kind: torch.stack([t.losses(models, rows) for models in alone], 1) for t in tests}
+    by_test = [
+        members.shares(losses[t.kind], rows.splitter.units(t.kind, t.rows), weights[t.rows])
+        for t in tests
     ]
-    counts = members.counts_of(torch.stack(shares).mean(0), DRAWS)
-    used = {name: count for name, count in zip(fitted, counts, strict=True) if count}
-    if list(used) == ["network"] and isinstance(network := whole[-1], SampledMember):
-        counts[-1] = len(network.sampled.draws)
-    on_splits = alone[list(fitted).index(next(iter(used)))]
-    if len(used) > 1:
+    counts = members.counts_of(shares := torch.stack(by_test).mean(0), DRAWS)
+    on_splits = alone[counts.index(max(counts))]
+    if max(counts) < DRAWS:
+        by_split = list(zip(*fitted.values(), strict=True))[1:]
         on_splits = [mix(parts, [2 * (count // 8) for count in counts]) for parts in by_split]
-    parts = ", ".join(f"{count / DRAWS:.0%} {_NAMES[name]}" for name, count in used.items())
-    note = Check("mixture", len(used), "ok", f"By how each predicted unseen rows, it is {parts}.")
-    return mix(whole, counts), on_splits, alone[0], [note]
+    return _Choice(on_splits, lambda test: losses[test.kind][:, 0], shares)
+
+
+def _final_mixture(
+    fitted: dict[str, Sequence[MixtureMember]], shares: Tensor, draws: int, mix: _Mix
+) -> tuple[TablePosterior, list[Check]]:
+    """Return the mixture for all rows, and a note on it. Only a network is cut to so many draws."""
+    whole = [kind[0] for kind in fitted.values()]
+    if len(whole) == 1:
+        return mix(whole, [DRAWS]), []
+    counts = members.counts_of(shares, DRAWS)
+    if isinstance(whole[-1], SampledMember) and counts[-1]:
+        counts = members.counts_of(shares, draws)
+    used = {name: count for name, count in zip(fitted, counts, strict=True) if count}
+    parts = ", ".join(f"{count / sum(counts):.0%} {_NAMES[name]}" for name, count in used.items())
+    finding = f"By how each predicted unseen rows, it is {parts}."
+    finding += f" It keeps the {draws} draws that its answers need." * (sum(counts) < DRAWS)
+    return mix(whole, counts), [Check("mixture", len(used), "ok", finding)]
 
 
 def _balanced(model: TablePosterior, rows: Rows, subset: Tensor) -> TablePosterior:
@@ -260,7 +294,9 @@ def _balanced(model: TablePosterior, rows: Rows, subset: Tensor) -> TablePosteri
 
 def _scored(rows: Rows, test: _Test, models: Sequence[TablePosterior]) -> tuple[Pointwise, Tensor]:
     """Return the scores of a test's rows, each as often as it occurs, and their places in it."""
-    values = scores.pointwise(test.predictions(models, rows.values, rows.observed))
+    values = scores.pointwise(
+        test.predictions(models, rows.values, rows.observed), with_information=True
+    )
     values["row"] = rows.splitter.units(test.kind, test.rows).double()
     places = torch.arange(len(test.rows)).repeat_interleave(rows.repeats[test.rows])
     return {name: column[places] for name, column in values.items()}, places

@@ -21,9 +21,6 @@ _WINDOW_ENDS = (20, 45, 70)
 _AVERAGED = 15
 #: In sampling, a step size is judged on so many steps: fewer react sooner, and more often to luck.
 _MONITORED_STEPS = 40
-#: A short run sees only a part of the posterior, whose width it then takes as so many times larger.
-#: On tables, lengths from 3 to 10 times the part's width predict equally well, and 1 worse.
-_UNSEEN_WIDTH = 3
 
 
 class Tuning(NamedTuple):
@@ -59,7 +56,7 @@ class Trace(NamedTuple):
         step_size = _typical(self.step_sizes[:, -_AVERAGED:], self.adaptation)
         better = _preconditioner(self.mean_squares + prior_precision)
         variances = torch.stack([draws.var(0) for draws in self.positions]) / better**2
-        length = _UNSEEN_WIDTH * _decoherence_length(variances, self.adaptation)
+        length = _decoherence_length(variances, self.adaptation)
         kept = Tuning(step_size, self.adaptation.decoherence_length, scale)
         return kept, Tuning(step_size, length, better)
 

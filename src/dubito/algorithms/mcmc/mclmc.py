@@ -166,7 +166,15 @@ class MCLMCChains(Stateful, ABC):
 class TorchChains(MCLMCChains):
     """These chains take their steps in torch, on any log density and device."""
 
-    state_keys = ("position", "log_density", "gradient", "adaptation", "scale", "_velocity", "_noise")
+    state_keys = (
+        "position",
+        "log_density",
+        "gradient",
+        "adaptation",
+        "scale",
+        "_velocity",
+        "_noise",
+    )
 
     def __init__(
         self,
@@ -182,7 +190,10 @@ class TorchChains(MCLMCChains):
         self.position, self._velocity, self.log_density, self.gradient = state
 
     def advance(self, steps: int, aims: Tensor | None = None) -> Tensor:
-        state, errors = MCLMCState(self.position, self._velocity, self.log_density, self.gradient), []
+        state, errors = (
+            MCLMCState(self.position, self._velocity, self.log_density, self.gradient),
+            [],
+        )
         for step in range(steps):
             state, info = self._kernel().step(state, self._noise)
             errors.append(info.energy_error.where(info.accepted, math.nan))

@@ -14,7 +14,15 @@ from dubito.network.kernel.library import address, seed_keys
 class CompiledChains(MCLMCChains):
     """These chains take their steps in C, where the noise is a function of seed and step."""
 
-    state_keys = ("position", "log_density", "gradient", "adaptation", "scale", "_velocity", "_steps")
+    state_keys = (
+        "position",
+        "log_density",
+        "gradient",
+        "adaptation",
+        "scale",
+        "_velocity",
+        "_steps",
+    )
 
     def __init__(
         self,

@@ -7,6 +7,7 @@ Every decision rests on the chains' own rows and on counts of steps, never on th
 
 import functools
 import itertools
+import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -54,6 +55,10 @@ class Round(NamedTuple):
         positions, errors, log_likelihoods = map(torch.cat, tensors)
         return cls(positions, errors, log_likelihoods, tuning, retuning, engines[0])
 
+    def of_chains(self, index: Tensor) -> Self:
+        tunings = (Tuning(*(part[index] for part in t)) for t in (self.tuning, self.retuning))
+        return type(self)(*(tensor[index] for tensor in self[:3]), *tunings, self.engine)  # type: ignore[index,call-arg]
+
     @property
     def ends(self) -> Draws:
         return _as_draws(self.positions[:, -1])
@@ -64,12 +69,14 @@ class Rounds:
     """These are the settings of the rounds, for a problem whose priors are normal.
 
     Attributes:
-        least_steps: The length of the first round, and so the unit of all the others.
-        most_steps: Settling takes no more steps than this, and nor does the round that is kept.
-        tolerance: Chains have settled once a round changes their fit by less, in nats for each row.
+        first_steps: The length of the first round, and so the unit of all the others.
+        least_steps, most_steps: Settling goes on until it has taken the first, unless it would then
+            pass the second. The round that is kept does not pass that either.
+        tolerance: Chains have settled once a round surely improves their fit by less, in nats for each row.
     """
 
     energy_variance: float
+    first_steps: int
     least_steps: int
     most_steps: int
     tolerance: float
@@ -79,18 +86,21 @@ class Rounds:
 
         It is as long as all the rounds before it.
         """
-        masks, chains = problem.fold_masks, len(problem.starts)
-        rows = chains * problem.rows if masks is None else masks.sum().item()
-        last = self._round(problem, None, self.least_steps, TUNING_DRAWS, run.child("round", 0))
-        steps = self.least_steps
+        masks = problem.fold_masks
+        rows = problem.rows if masks is None else masks.sum(1)
+        last = self._round(problem, None, self.first_steps, TUNING_DRAWS, run.child("round", 0))
+        steps = self.first_steps
         for index in itertools.count(1):
             problem, child = replace(problem, starts=last.ends), run.child("round", index)
             before, last = last, self._round(problem, last.retuning, steps, TUNING_DRAWS, child)
             steps *= 2
-            change = (last.log_likelihoods - before.log_likelihoods)[:, TUNING_DRAWS // 2 :]
+            rises = (last.log_likelihoods - before.log_likelihoods)[:, TUNING_DRAWS // 2 :]
+            gains = rises.mean(1) / rows
+            # On few rows the fit wanders by more than the tolerance, however long the run is.
+            sure_gain = gains.mean() - gains.std().nan_to_num(0) / math.sqrt(len(gains))
+            is_settled = sure_gain < self.tolerance and steps >= self.least_steps
             # The first round has no preconditioner, and so may not have got anywhere.
-            is_settled = index > 1 and abs(change.mean(1).sum()) < self.tolerance * rows
-            if is_settled or (index > 1 and 2 * steps > self.most_steps):
+            if index > 1 and (is_settled or 2 * steps > self.most_steps):
                 break
         return last
 
@@ -142,34 +152,38 @@ class Rounds:
         *,
         is_tuned: bool = True,
     ) -> Round:
-        method = MCLMC(
-            draws=draws, thin=-(-steps // draws), energy_variance=self.energy_variance
-        )
-        work = functools.partial(_advanced, method, tuning, is_tuned)
+        thin = math.ceil(steps / draws)
+        work = functools.partial(_advanced, self.energy_variance, tuning, draws, thin, is_tuned)
         return Round.join(over_chains(work, problem, problem.starts, run))
 
 
 def _advanced(
-    method: MCLMC, tuning: Tuning | None, is_tuned: bool, problem: Problem, starts: Draws, run: Run
+    energy_variance: float,
+    tuning: Tuning | None,
+    draws: int,
+    thin: int,
+    is_tuned: bool,
+    problem: Problem,
+    starts: Draws,
+    run: Run,
 ) -> Round:
     """Run one round of some of the chains, which begin at `run.first_chain`."""
-    assert method.draws and method.thin
     target = Target(problem, problem.flat_prior(), threads=run.threads)
     position = target.position(starts)
     require_finite_start(target, position)
-    chains = initial_chains(method, target, position, run)
+    chains = initial_chains(MCLMC(energy_variance=energy_variance), target, position, run)
     if tuning is not None:
         Tuning(*(part[run.first_chain :][: len(starts)] for part in tuning)).apply_to(chains)
-    with run.stage("Tuning" if is_tuned else "Sampling", method.draws * method.thin) as progress:
+    with run.stage("Tuning" if is_tuned else "Sampling", draws * thin) as progress:
         trace = mclmc_tuning.draw(
             chains,
-            method.draws,
-            method.thin,
-            energy_variance=method.energy_variance,
+            draws,
+            thin,
+            energy_variance=energy_variance,
             progress=progress,
             is_tuned=is_tuned,
         )
-    log_priors = torch.stack([target.log_prior(draws) for draws in trace.positions])
+    log_priors = torch.stack([target.log_prior(chain) for chain in trace.positions])
     return Round(
         trace.positions,
         trace.errors,

@@ -119,7 +119,10 @@ class NoiseArguments(ctypes.Structure):
 
 
 class Summaries(ctypes.Structure):
-    _fields_ = (*_fields(c_int64, "draws", "rows", "width"), *_fields(c_void_p, "outputs", "results"))
+    _fields_ = (
+        *_fields(c_int64, "draws", "rows", "width"),
+        *_fields(c_void_p, "outputs", "results"),
+    )
 
 
 class NumbersArguments(ctypes.Structure):

@@ -170,7 +170,9 @@ class NumberOutcome(Quantity):
     def predictive(self, outputs: Outputs, likelihood: Any) -> Predictive:
         """Return the distribution in the target's units, given the standardised outputs."""
         if not isinstance(likelihood, Gaussian):
-            return Predictive(where_covered(NumberShortcut(outputs.draws, self)), _OfOneColumn(self))
+            return Predictive(
+                where_covered(NumberShortcut(outputs.draws, self)), _OfOneColumn(self)
+            )
         # An exact model has one noise level and Gaussian outputs, and both are simply rescaled.
         assert outputs.latent is not None
         if self.is_bounded:
@@ -251,7 +253,9 @@ class NumberOutcome(Quantity):
         if not self.extrapolates:
             return outputs
         means, log_sds, logits = outputs.tensor_split([self.components, 2 * self.components], -1)
-        centres = means if self.components == 1 else (means * logits.softmax(-1)).sum(-1, True)
+        centres = means
+        if self.components > 1:
+            centres = (logits.movedim(-1, 0).softmax(0) * means.movedim(-1, 0)).sum(0)[..., None]
         variances = (centres - centres.mean(0)).square().mean(0).clamp_min(1e-30)
         least = (_LEAST_NOISE**2 * variances).log() / 2
         return torch.cat([means, log_sds.maximum(least), logits], -1)

@@ -65,11 +65,10 @@ def _series(values: Any) -> pl.Series:
 
 def _of_objects(values: Any) -> pl.Series:
     """Return Python's objects as numbers if they all are, and otherwise as text."""
-    cells = [
-        None if _is_gap(v) else v.total_seconds() if isinstance(v, datetime.timedelta) else v
-        for v in values
-    ]
+    cells = [cell if type(cell) is str else _plain(cell) for cell in values]
     kinds = set(map(type, cells)) - {type(None)}
+    if kinds == {str}:
+        return pl.Series(cells, dtype=pl.String)
     are_real = all(issubclass(kind, numbers.Real | decimal.Decimal) for kind in kinds)
     are_numbers = bool(kinds) and are_real and bool not in kinds
     is_whole = are_numbers and all(issubclass(kind, numbers.Integral) for kind in kinds)
@@ -79,9 +78,12 @@ def _of_objects(values: Any) -> pl.Series:
     return text.cast(pl.Float64) if are_numbers else text
 
 
-def _is_gap(cell: Any) -> bool:
+def _plain(cell: Any) -> Any:
+    """Return None for a gap, the seconds of a duration, and any other cell as it is."""
     is_nan = isinstance(cell, float | np.floating) and cell != cell
-    return cell is None or is_nan or type(cell).__name__ in ("NAType", "NaTType")
+    if cell is None or is_nan or type(cell).__name__ in ("NAType", "NaTType"):
+        return None
+    return cell.total_seconds() if isinstance(cell, datetime.timedelta) else cell
 
 
 def _normalised(cells: pl.Series) -> pl.Series:

@@ -81,8 +81,6 @@ class BlockMatrix:
 
     def gram(self, weights: Array) -> Gram:
         """Return ZᵀWZ, for a weight on each row."""
-        from scipy.sparse import csr_array
-
         width, roots, blocks = self.dense.shape[1], np.sqrt(weights)[:, None], []
         dense, coupling = np.zeros((width, width)), None
         for block, sparse, values in zip(self.blocks, self._sparse, self.values, strict=True):
@@ -92,7 +90,7 @@ class BlockMatrix:
             scaled = roots[rows] * piece
             dense += scaled.T @ scaled
             if self.blocks:
-                first: csr_array = self._sparse[0]
+                first = self._sparse[0]
                 first = first if len(piece) == len(weights) else first[rows]
                 part = (first.T @ (roots[rows] * scaled)).reshape(*blocks[0].shape[:2], width)
                 coupling = part if coupling is None else coupling + part
@@ -109,6 +107,8 @@ class BlockMatrix:
 
     @cached_property
     def _sparse(self) -> list[Any]:
+        if not self.blocks:
+            return []
         from scipy.sparse import csr_array
 
         matrices = []

@@ -35,10 +35,15 @@ _MIN_FREEDOM = 3
 
 
 class Guess(NamedTuple):
-    """The search starts from these sds of the last family and of the noise."""
+    """The search starts from these sds of the last family and of the noise.
+
+    Attributes:
+        sds: If given, those of all the families instead.
+    """
 
     last_sd: float = _INITIAL_SD
     noise_sd: float = 0.5
+    sds: Array | None = None
 
 
 PLAIN_GUESS = Guess()
@@ -124,6 +129,12 @@ class MixedModel:
             draws[..., location] = self.mean[:, location] + offsets.T
         return draws, self.noise_sd * ratios
 
+    @property
+    def as_guess(self) -> Guess:
+        """Return a start for like rows. An sd that these rows leave open starts afresh."""
+        sds = np.where(self.determined < 1, _INITIAL_SD, self.sds)
+        return Guess(noise_sd=self.noise_sd, sds=sds)
+
     def expanded(self, reduced: Array) -> Array:
         """Return all coefficients, given those that were fitted in the row space."""
         if self.row_space is None:
@@ -151,6 +162,8 @@ class _EvidenceSearch:
         self.mean[0] = likelihood.intercept()
         self.sds = np.full(families.max() + 1, _INITIAL_SD)
         self.sds[-1], self.sds[INTERCEPT] = guess.last_sd, _INTERCEPT_SD
+        if guess.sds is not None and len(guess.sds) == len(self.sds):
+            self.sds = guess.sds
         self.noise_sd, self.min_noise_sd = guess.noise_sd * likelihood.has_noise, min_noise_sd
         self.outputs = matrix.times(self.mean)
         #: What the draws add to the outputs, and the rows' curvatures.

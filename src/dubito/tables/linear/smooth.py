@@ -37,12 +37,12 @@ class TunedProcess(NamedTuple):
         The frequencies are quasi-random, and drawn wider than the spectrum, with amplitudes that
         make up for it. Rows without noise need its tails.
         """
-        from scipy.stats import qmc
-
         assert encoding.design is not None
         columns, waves = len(self.length_scales), _WAVES_PER_ROW * self.rows
         power = math.ceil(math.log2(min(_MAX_WAVES, max(_MIN_WAVES, waves))))
-        points = torch.from_numpy(qmc.Sobol(columns, seed=0).random_base2(power))
+        points = torch.quasirandom.SobolEngine(columns, True, 0).draw_base2(
+            power, dtype=torch.float64
+        )
         widening = 1 + 2 / columns
         draws = widening * torch.special.ndtri(points.clamp(1e-9, 1 - 1e-9))
         shares = (draws.square().sum(1) * (widening**-2 - 1) / 2).softmax(0)
@@ -65,7 +65,7 @@ def tuned(encoding: Encoding, values: Tensor, batch: Batch) -> TunedProcess | No
     kernel, floor = RBF(per_column=True), outcome.min_sd / outcome.sd
     weights = None if batch.weights is None else batch.weights.double()
     result = kernel_evidence.tuned(
-        kernel, None, floor, lines(values), batch.targets.double(), weights
+        kernel, None, floor, lines(values), batch.targets.double(), weights, is_rough=True
     )
     lengths = values.new_tensor(result.kernel.settings["length_scale"]).expand(len(columns))
     guess = Guess(math.sqrt(result.kernel.settings["variance"]), result.noise_sd)

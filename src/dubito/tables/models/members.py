@@ -38,6 +38,10 @@ class MixtureMember(ABC):
     def draw(self, count: int, rng: np.random.Generator) -> Weights:
         """Return so many draws."""
 
+    def enough_of(self, count: int) -> int:
+        """Return that count of draws, or as many different ones as there are."""
+        return count
+
 
 @dataclass(frozen=True)
 class LinearMember(MixtureMember):
@@ -64,8 +68,10 @@ class SampledMember(MixtureMember):
 
     def draw(self, count: int, rng: np.random.Generator) -> Weights:
         stored = self.sampled.draws.weights
-        index = ((torch.arange(count) + 0.5) * len(stored) / count).long()
-        return self.parametrisation.weights(stored[index].cpu(), rng)
+        return self.parametrisation.weights(stored[_evenly(count, len(stored))].cpu(), rng)
+
+    def enough_of(self, count: int) -> int:
+        return min(count, len(self.sampled.draws))
 
 
 def shares(losses: Tensor, units: Tensor, weights: Tensor) -> Tensor:
@@ -123,7 +129,14 @@ def mixture(
         estimates = {"log_evidence": model.log_evidence} if len(used) == 1 else {}
         described = {"method": method, "prior": DEFAULT_PRIOR, "engine": "exact"}
         return NetworkPosterior(**described, estimates=estimates, **fields), encoding  # type: ignore[arg-type]
-    posterior = replace(sampled.sampled, point=None, **fields)  # type: ignore[arg-type]
-    if len(used) > 1 or len(weights) != len(sampled.sampled.draws):
-        posterior = replace(posterior, chains=1, representation=Empirical())
-    return posterior, encoding
+    posterior, statistics = sampled.sampled, {}
+    chains = posterior.chains if len(used) == 1 and not len(weights) % posterior.chains else 1
+    if chains > 1 and isinstance(posterior.representation, Empirical):
+        for name, values in posterior.representation.statistics.items():
+            statistics[name] = values[:, _evenly(len(weights) // chains, values.shape[1])]
+    fields |= {"point": None, "chains": chains, "representation": Empirical(statistics)}
+    return replace(posterior, **fields), encoding  # type: ignore[arg-type]
+
+
+def _evenly(count: int, length: int) -> Tensor:
+    return (2 * torch.arange(count) + 1) * length // (2 * count)

@@ -101,7 +101,10 @@ class Parametrisation:
         indices = width + layout.dense + self._look_ups
         columns = torch.cat([width + self._dense, indices, indices + layout.look_ups])
         turned, count = self._network.widths[0], len(self._look_ups)
-        inputs, step = encoded.new_empty(len(encoded), turned + len(columns)), self._encoding.rows_per_piece
+        inputs, step = (
+            encoded.new_empty(len(encoded), turned + len(columns)),
+            self._encoding.rows_per_piece,
+        )
         for piece, given in zip(inputs.split(step), encoded.split(step), strict=True):
             piece[:, :turned] = self._axes(given[:, self._inputs])
             piece[:, turned:] = given[:, columns]
@@ -144,9 +147,7 @@ class Parametrisation:
             ] = True
         return torch.where(is_reset.to(trained.device), starts, trained)
 
-    def weights(
-        self, parameters: Tensor, rng: np.random.Generator
-    ) -> Weights:
+    def weights(self, parameters: Tensor, rng: np.random.Generator) -> Weights:
         """Return the stored weights. Those that no row informs come from their prior."""
         module, draws, count = self._module, len(parameters), self._locations.width
         layers, sampled = module.weights(parameters).tensor_split([module.layer_weights], 1)

@@ -29,15 +29,21 @@ from dubito.tables.models.splits import FOLDS
 
 #: More draws would make the file larger and predicting slower.
 DRAWS = 400
+#: A network keeps as many as cost its NLL less than this, in whole steps of so many and at least
+#: three of them. A step holds whole chains and whole sets of a gap's fillings.
+_THINNING_NATS, _DRAW_STEP = 0.001, 40
 #: For each effort: its share of the steps, and MCLMC's energy variance. That is far above its
 #: own default: such steps are biased, but they move further and predict better.
 _EFFORTS = {"quick": (0.25, 0.1), "normal": (1.0, 0.1), "thorough": (4.0, 0.01)}
 #: At normal effort, MCLMC has settled once twice the steps change its fit by fewer nats a row.
 #: The gain on unseen rows is then about half of that, or less.
 _SETTLED_NATS = 0.01
+#: Chains on few rows can rest on a plateau, so they go on while steps × rows × weights is below
+#: this. Stopping sooner would save only tenths of a second.
+_CHEAP_WORK = 1.5e8
 _LEARNING_RATE = 0.01
-#: For the full-batch samplers: about how many steps of MCLMC one of theirs costs.
-_STEP_COSTS = {"mclmc": 1, "nuts": 64, "hmc": 64, "slice": 8}
+#: For the other full-batch samplers: about how many steps of MCLMC one of theirs costs.
+_STEP_COSTS = {"nuts": 64, "hmc": 64, "slice": 8}
 #: These choose a prior of their own.
 _SELF_TUNING = ("laplace", "vi", "vi-full", "vi-flow")
 _LINEAR = ("linear", "logistic")
@@ -93,7 +99,8 @@ class Recipe:
     Attributes:
         name: The command's word for the method.
         network: The architecture, or None if there is none, or nothing that it could take as input.
-        steps: The steps of each MCLMC chain, over both parts of its run.
+        steps: Each chain's budget over both parts of its run, in steps of MCLMC or of SGHMC.
+        work: The cost of a step on all rows, as rows × weights.
         epochs: The epochs of each chain's warm start.
         is_streamed: It samples on minibatches, and scores one stretch of rows.
         is_screened: The columns are so many that their prior follows their relevance.
@@ -105,6 +112,7 @@ class Recipe:
     prior: dict[str, Normal]
     chains: int
     steps: int
+    work: float
     epochs: int
     is_streamed: bool = False
     is_screened: bool = False
@@ -160,6 +168,7 @@ class Recipe:
             prior=prior,
             chains=2 * FOLDS if rows < _ONE_CHAIN_ROWS else FOLDS,
             steps=steps,
+            work=rows * cost,
             epochs=epochs,
             is_streamed=is_streamed,
             is_screened=is_screened,
@@ -176,7 +185,9 @@ class Recipe:
     def has_terms(cls, method: str, rows: int) -> bool:
         """Tell whether the method fits the terms beside the network, and so time and groups."""
         method = cls.resolved(method, rows)
-        return method in (*_STEP_COSTS, *_LINEAR) or (method == "sgmcmc" and rows >= _STREAMED_ROWS)
+        return method in ("mclmc", *_STEP_COSTS, *_LINEAR) or (
+            method == "sgmcmc" and rows >= _STREAMED_ROWS
+        )
 
     @property
     def is_linear(self) -> bool:
@@ -188,8 +199,16 @@ class Recipe:
         if self.name != "mclmc":
             return None
         share, energy_variance = _EFFORTS[self.effort]
-        least = round(TUNING_DRAWS * max(1, share))
-        return Rounds(energy_variance, least, round(0.7 * self.steps), _SETTLED_NATS / share)
+        first, least = round(TUNING_DRAWS * max(1, share)), round(share * _CHEAP_WORK / self.work)
+        return Rounds(energy_variance, first, least, round(0.7 * self.steps), _SETTLED_NATS / share)
+
+    def draws_for(self, information: float) -> int:
+        """Return how many draws to keep, given the mutual information of unseen rows' targets.
+
+        S draws in the place of the whole posterior cost about that information over S.
+        """
+        steps = information * _EFFORTS[self.effort][0] / _THINNING_NATS / _DRAW_STEP
+        return max(3, math.ceil(steps)) * _DRAW_STEP if steps < DRAWS / _DRAW_STEP else DRAWS
 
     def on_folds(self, chains: int) -> ChainMethod:
         """Return the sampler for the first part, in which each chain leaves out one fold."""

@@ -26,8 +26,6 @@ def scales(inputs: Tensor, targets: Tensor) -> Tensor:
     (Benjamini & Hochberg 1995, https://doi.org/10.1111/j.2517-6161.1995.tb02031.x)
     share most of the variance.
     """
-    from scipy import stats
-
     if targets.is_floating_point():
         ranks = torch.searchsorted(targets.sort().values, targets.contiguous()).float()
         columns = ranks[:, None]
@@ -42,7 +40,8 @@ def scales(inputs: Tensor, targets: Tensor) -> Tensor:
     log_p_values = []
     for basis in (linear, quadratic):
         statistic = len(inputs) * (columns.T @ basis).square().sum(0)
-        log_p_values.append(torch.tensor(stats.chi2.logsf(statistic.double(), columns.shape[1])))
+        halves = statistic.double().new_tensor(columns.shape[1] / 2), statistic.double() / 2
+        log_p_values.append(torch.special.gammaincc(*halves).log())
     alone = torch.stack(log_p_values).amin(0)
     log_p = alone.minimum(_in_pairs(linear, columns, alone)).clamp_min(-500) + math.log(3)
     ordered = log_p.sort().values

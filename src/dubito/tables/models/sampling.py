@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.utils import parameters_to_vector
 
 from dubito.data import Batch
 from dubito.inference import FlatPrior, Problem, Target, train
@@ -96,7 +97,11 @@ class Sampler:
         child, run = run.child("held out", label="1 of 2"), run.child("all rows", label="2 of 2")
         if rounds := recipe.rounds:
             first = rounds.posterior(masked, settled := rounds.settle(masked, child))
-            if not _is_sound(settled.ends, masked, run).all():
+            is_sound = _is_sound(settled.ends, masked, run)
+            if len(sound := is_sound.nonzero()[:, 0]):  # A lost chain goes on from another's end.
+                chains = torch.arange(len(is_sound), device=self.device)
+                settled = settled.of_chains(chains.where(is_sound, sound[chains % len(sound)]))
+            else:
                 settled = rounds.settle(problem, run)
             whole = rounds.sample(problem, settled, DRAWS // recipe.chains, run)
         else:
@@ -145,13 +150,16 @@ class Sampler:
         run: Run,
     ) -> Problem:
         pairs = zip(by_chain, run.seeds("start", len(by_chain)), strict=True)
-        return Problem.pose(
-            [form.start(subset.linear.model, seed).to(self.device) for subset, seed in pairs],
+        modules = [form.start(subset.linear.model, seed).to(self.device) for subset, seed in pairs]
+        problem = Problem.pose(
+            modules[0],
             batch.with_inputs(inputs),
             by_chain[0].linear.encoding.outcome.likelihood,
             prior=form.prior(is_held=False),
             batch_size=BATCH_SIZE if self.recipe.is_streamed else None,
         )
+        weights = torch.stack([parameters_to_vector(m.parameters()).detach() for m in modules])
+        return replace(problem, starts=problem.starts.at(weights))
 
     def _trained(self, form: Parametrisation, problem: Problem, run: Run) -> Problem:
         """Return the problem with its starts trained towards a mode."""
@@ -178,7 +186,7 @@ def _is_sound(ends: Draws, folded: Problem, run: Run) -> Tensor:
     """Return a mask of the chains that their folds did not take wholly by surprise.
 
     A chain that predicts almost no noise where a new row is far off stands on a cliff, and the
-    sampler's steps there are too short ever to bring it down. It must start afresh.
+    sampler's steps there are too short ever to bring it down. It must start elsewhere.
     """
     problem, prior = replace(folded, fold_masks=None), folded.flat_prior()
     on_all, on_fold = (Target(p, prior, threads=run.threads) for p in (problem, folded))

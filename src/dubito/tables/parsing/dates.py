@@ -93,7 +93,7 @@ def holds_dates(table: Table, name: str) -> bool:
         return is_valid and not days.str.to_date("%Y%m%d", strict=False).has_nulls()
     if column.dtype != pl.String:
         return column.dtype.is_temporal() and column.count() > 0
-    if not len(present := cells.sample(column, 500)):
+    if not (present := cells.sample(column, 500)).str.contains(r"\d").any():
         return False
     if not (serials := _serials(present)).has_nulls() and (
         _DATE_HEADING.search(name) or (name.lower() == "time" and (serials % 1 > 0).any())

@@ -1,5 +1,6 @@
 """This module decides which spellings are one label, and finds a cell's label among known ones."""
 
+import functools
 import hashlib
 import re
 import zlib
@@ -16,6 +17,8 @@ from dubito.tables.table import Table, as_text
 _SIGNIFICANCE = 0.001
 #: Only so many of the commonest spellings are examined for that, which bounds the time.
 _EXAMINED = 1000
+#: The keys of so few labels are remembered, since working them out costs a dozen calls of polars.
+_FEW = 64
 
 
 def keys(text: pl.Series, *, exact: bool = False, numeric: bool = False) -> pl.Series:
@@ -27,6 +30,19 @@ def keys(text: pl.Series, *, exact: bool = False, numeric: bool = False) -> pl.S
         exact: Only outer spaces and the spelling of whole numbers and of times do not matter.
         numeric: The labels are numbers or truth values, so a dash or "none" is a missing one.
     """
+    if len(text) > _FEW or text.has_nulls():
+        return _keys(text, exact, numeric)
+    known = _keys_of_few(tuple(sorted(spellings := text.to_list())), exact, numeric)
+    return pl.Series(text.name, [known[spelling] for spelling in spellings], pl.String)
+
+
+@functools.lru_cache(256)
+def _keys_of_few(spellings: tuple[str, ...], exact: bool, numeric: bool) -> dict[str, str]:
+    text = pl.Series(spellings, dtype=pl.String)
+    return dict(zip(spellings, _keys(text, exact, numeric), strict=True))
+
+
+def _keys(text: pl.Series, exact: bool, numeric: bool) -> pl.Series:
     folded = cells.folded(text)
     key = (text.str.strip_chars() if exact else folded).str.replace(r"^(-?\d+)[.,]0{0,2}$", "${1}")
     key = key.str.replace(r"^'([=+@-])", "${1}")  # Our writer escapes formulas so.

@@ -93,9 +93,6 @@ def _constant_together(columns: list[Values]) -> Codes | None:
 
 def _tight_clusters(columns: Values) -> Codes | None:
     """Link the rows that are far nearer to each other than to any others."""
-    from scipy.sparse import coo_array, csgraph
-    from scipy.spatial import KDTree
-
     rows = len(columns)
     if columns.shape[1] < 3 or rows <= _NEIGHBOURS:
         return None
@@ -113,6 +110,9 @@ def _tight_clusters(columns: Values) -> Codes | None:
         passed := [gap for share, gap in _GAPS_BY_SHARE.items() if (gaps > gap).mean() > share]
     ):
         return None
+    from scipy.sparse import coo_array, csgraph
+    from scipy.spatial import KDTree
+
     is_clustered = gaps > min(passed)
     inside, outside = (distances[np.arange(len(place)), place + i][is_clustered] for i in (0, 1))
     radius = max(np.sqrt(np.median(inside) * np.median(outside)), np.median(outside) / 10)
