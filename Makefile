@@ -4,7 +4,7 @@ KERNEL := $(wildcard src/dubito/network/kernel/*.[ch])
 # The folder with the data; docs/benchmarks.md says where its files come from.
 DATA ?= data
 
-.PHONY: install demo test lint docs installs bench experiments clean
+.PHONY: install demo test test-arm lint docs installs bench experiments clean
 
 install: .venv/installed
 
@@ -28,6 +28,11 @@ demo: install
 
 test: install
 	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+# This needs qemu-aarch64, and a compiler for ARM: ARM_CC, or else aarch64-linux-gnu-gcc.
+test-arm: install
+	PYTHONPATH=tests/network/kernel/arm $(BIN)/pytest -p emulated tests/network/kernel \
+		-k "not building and not memory and not processors"
 
 lint: install
 	$(BIN)/ruff check .
@@ -57,8 +62,19 @@ installs: install
 	.venv-boosting/bin/pip install --quiet --requirement benchmarks/boosting_peers.txt
 	touch $@
 
+.venv-bde/pinned: benchmarks/bde_peers.txt
+	$(PYTHON) -m venv .venv-bde
+	.venv-bde/bin/pip install --quiet --requirement benchmarks/bde_peers.txt
+	touch $@
+
+# Dubito 0.1, from this repository's history. It runs on the packages of .venv.
+.venv-previous/pinned: .venv/pinned
+	$(BIN)/pip install --quiet --no-deps --no-build-isolation --upgrade --target .venv-previous \
+		"git+file://$(CURDIR)@103c439"
+	touch $@
+
 # These rewrite the figures in the manual. ONLY="uci speed" picks some of the scripts.
-bench: install .venv-jax/pinned .venv-torch/pinned .venv-boosting/pinned
+bench: install $(foreach peer,jax torch boosting bde previous,.venv-$(peer)/pinned)
 	$(BIN)/python benchmarks/refresh.py docs/benchmarks.md $(DATA) $(ONLY)
 
 experiments: install

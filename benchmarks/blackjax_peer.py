@@ -13,6 +13,7 @@ from jax.scipy.stats import norm
 given = np.load(sys.argv[1])
 x, y, starts = (jnp.asarray(given[name]) for name in ("x", "y", "starts"))
 widths, steps = given["widths"].tolist(), int(given["steps"])
+activation = getattr(jax.nn, str(given["activation"]))
 
 
 def log_density(position, rows_last):
@@ -20,7 +21,7 @@ def log_density(position, rows_last):
     for layer, (inputs, outputs) in enumerate(itertools.pairwise(widths)):
         weight = position[at : at + inputs * outputs].reshape(outputs, inputs)
         bias = position[at + inputs * outputs : (at := at + (inputs + 1) * outputs)]
-        hidden = jax.nn.silu(hidden) if layer else hidden
+        hidden = activation(hidden) if layer else hidden
         hidden = weight @ hidden + bias[:, None] if rows_last else hidden @ weight.T + bias
     mean, log_sd = hidden if rows_last else hidden.T
     return norm.logpdf(y, mean, jnp.exp(log_sd)).sum() + norm.logpdf(position).sum()
@@ -52,10 +53,10 @@ def seconds(run):
     return time.perf_counter() - started
 
 
-# Compile time is left out. The first way is how a network's chains are usually written; the
+# Compile time is left out. The first way runs one chain at a time, with rows as usual; the
 # second is the fastest of the four combinations.
 arguments = starts, jax.random.split(jax.random.key(0), len(starts))
-ways = [compiled(across, rows_last) for across in ("vmap", "map") for rows_last in (False, True)]
+ways = [compiled(across, rows_last) for across in ("map", "vmap") for rows_last in (False, True)]
 best = min(ways, key=lambda run: min(seconds(run) for _ in range(3)))
 print(blackjax.__version__, float(log_density(starts[0], False)), flush=True)
 for _ in sys.stdin:

@@ -1,4 +1,4 @@
-"""MCLMC steps a second beside jitted BlackJAX: concrete, 8-16-16-2, 8 chains. Linux only.
+"""MCLMC's gradients a second beside jitted BlackJAX: concrete, 8-16-16-2, 8 chains. Linux only.
 
 Both sides start from the same trained weights and take McLachlan steps of the same length.
 Their timings alternate, so that a busy moment on the machine hits both; medians are reported.
@@ -16,9 +16,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from threadpoolctl import threadpool_limits
 from torch import nn
-from uci_data import split, table_path
+from uci_data import table_path
 
 import dubito as db
 from dubito.algorithms.adaptation import mclmc_tuning
@@ -31,19 +30,20 @@ from dubito.network.kernel import library
 from dubito.runtime.run import Stage
 
 WIDTHS, CHAINS, STEPS, ROUNDS = (8, 16, 16, 2), 8, 300, 15
-PEER_WAYS = ("chains by vmap", "fastest layout")
+PEER_WAYS = ("one chain at a time", "fastest layout")
+ACTIVATIONS = {"relu": nn.ReLU, "silu": nn.SiLU}
 STEP_SIZE, LENGTH = 0.005, 6.0
 
 
 def concrete(folder):
     table = np.loadtxt(table_path(folder, "concrete"), delimiter=",", skiprows=1)
-    table = table[split(folder, "concrete", 0, len(table))[0]]
     table = torch.tensor((table - table.mean(0)) / table.std(0), dtype=torch.float32)
     return table[:, :-1], table[:, -1]
 
 
-def network():
-    layers = [part for a, b in itertools.pairwise(WIDTHS) for part in (nn.Linear(a, b), nn.SiLU())]
+def network(activation):
+    pairs = itertools.pairwise(WIDTHS)
+    layers = [part for a, b in pairs for part in (nn.Linear(a, b), ACTIVATIONS[activation]())]
     return nn.Sequential(*layers[:-1])
 
 
@@ -59,21 +59,24 @@ def sampling(kind, density, starts):
     chains = kind(
         density, starts, AdaptationState.start(STEP_SIZE * ones, LENGTH * ones), 1e3, range(CHAINS)
     )
-    _, errors = mclmc_tuning.draw(chains, STEPS // 100, 100, energy_variance=None, progress=Stage())
-    assert errors.isfinite().all()
+    trace = mclmc_tuning.draw(chains, STEPS // 100, 100, energy_variance=None, progress=Stage())
+    assert trace.errors.isfinite().all()
 
 
-def matmul_peak():
-    """FLOP/s on one core: the better of numpy's BLAS and torch's, at their best size."""
-    rates = []
-    with threadpool_limits(1):
-        for size, convert in itertools.product((512, 1024, 2048), (np.asarray, torch.from_numpy)):
-            a, b = map(convert, np.random.default_rng(0).random((2, size, size), np.float32))
-            rates += [2 * size**3 / timed(lambda a=a, b=b: a @ b) for _ in range(5)]
-    return max(rates)
+def peaks():
+    """Return the FLOP/s of bare multiply-adds by instruction set, on one core and on two."""
+    with tempfile.TemporaryDirectory() as folder:
+        program, rates = Path(folder, "peak"), {}
+        for variant in library.variants()[1:]:
+            lanes, flags = (8, ["-mavx2"]) if variant == "avx2" else (16, ["-mavx512f"])
+            source = Path(__file__).with_name("peak.c")
+            command = ["cc", "-O2", "-mfma", *flags, f"-DLANES={lanes}", source, "-o", program]
+            subprocess.run([*command, "-pthread"], check=True)
+            rates[variant] = list(map(float, subprocess.check_output(program).split()))
+    return rates
 
 
-def measure(x, y, target, starts, peer_python):
+def measure(x, y, activation, target, starts, peer_python):
     cores, seconds = sorted(os.sched_getaffinity(0)), defaultdict(list)
     density = target.compiled
     ours = {
@@ -89,6 +92,7 @@ def measure(x, y, target, starts, peer_python):
             y=y,
             starts=starts,
             widths=WIDTHS,
+            activation=activation,
             steps=STEPS,
             step_size=STEP_SIZE,
             length=LENGTH,
@@ -114,7 +118,8 @@ def measure(x, y, target, starts, peer_python):
                     seconds[name].append(
                         timed(lambda threaded=threaded: sampling(CompiledChains, threaded, starts))
                     )
-    return {name: CHAINS * STEPS / np.median(values) for name, values in seconds.items()}
+    os.sched_setaffinity(0, cores)
+    return {name: 2 * CHAINS * STEPS / np.median(values) for name, values in seconds.items()}
 
 
 def main():
@@ -126,27 +131,37 @@ def main():
     torch.set_num_threads(1)
     torch.manual_seed(0)
     x, y = concrete(options.data)
-    model, members = network(), db.Ensemble(db.MAP(epochs=300), members=CHAINS)
-    starts = db.fit(model, (x, y), likelihood="heteroscedastic", method=members).draws.weights
-    problem = Problem.pose(model, (x, y), "heteroscedastic")
-    target = Target(problem, FlatPrior.over(problem.network.layout, db.priors.Normal()))
+    rates, members = {}, db.Ensemble(db.MAP(epochs=300), members=CHAINS)
+    for activation in ACTIVATIONS:
+        model = network(activation)
+        starts = db.fit(model, (x, y), likelihood="heteroscedastic", method=members).draws.weights
+        problem = Problem.pose(model, (x, y), "heteroscedastic")
+        target = Target(problem, FlatPrior.over(problem.network.layout, db.priors.Normal()))
+        rates[activation] = measure(x, y, activation, target, starts, options.peer_python)
 
-    rates = measure(x, y, target, starts, options.peer_python)
-    usual, fastest, *_ = rates.values()
-    print("| Sampler | Steps a second | Times vmap | Times fastest layout |\n|---|---|---|---|")
-    for name, rate in rates.items():
-        print(f"| {name} | {rate:,.0f} | {rate / usual:.1f} | {rate / fastest:.1f} |")
-    one_core, two_cores = (
-        rates[f"Dubito, {library.variant()}, {cores}"] for cores in ("one core", "two cores")
-    )
-    # A gradient is three products per layer, but none back to the inputs; a step is two gradients.
+    columns = "gradients a second | Times one at a time | Times fastest layout"
+    print(f"| Sampler | ReLU: {columns} | SiLU: {columns} |\n" + "|---" * 7 + "|")
+    for name in rates["relu"]:
+        cells = []
+        for by_name in rates.values():
+            (usual, fastest, *_), rate = by_name.values(), by_name[name]
+            cells += [f"{rate:,.0f}", f"{rate / usual:.1f}", f"{rate / fastest:.1f}"]
+        print(f"| {name} | {' | '.join(cells)} |")
+    # A gradient is three products per layer, but none back to the inputs.
     products = 3 * sum(a * b for a, b in itertools.pairwise(WIDTHS)) - WIDTHS[0] * WIDTHS[1]
-    flops, peak = one_core * 2 * 2 * products * len(x), matmul_peak()
-    print(f"\nTwo cores give {two_cores / one_core:.2f} times one.")
-    print(
-        f"One core does {flops / 1e9:.0f} GFLOP/s, {flops / peak:.0%} "
-        f"of the matrix-multiply peak of {peak / 1e9:.0f}."
-    )
+    print()
+    for variant, (peak, _) in (ceilings := peaks()).items():
+        relu, silu = (
+            2 * products * len(x) * r[f"Dubito, {variant}, one core"] for r in rates.values()
+        )
+        print(
+            f"With {variant}, one core's peak is {peak / 1e9:.0f} GFLOP/s. The layers' products "
+            f"make {relu / peak:.0%} of that with ReLU, and {silu / peak:.0%} with SiLU."
+        )
+    best = library.variant()
+    one, two = (rates["silu"][f"Dubito, {best}, {cores}"] for cores in ("one core", "two cores"))
+    bare = ceilings[best][1] / ceilings[best][0]
+    print(f"Two cores give {two / one:.2f} times one, and for bare multiply-adds {bare:.2f} times.")
 
 
 if __name__ == "__main__":

@@ -99,7 +99,6 @@ def test_warm_up_copes_with_scales_a_thousand_apart():
     floor = torch.full_like(sd, 1e-4)
     mclmc_tuning.warm_up(
         chains,
-        density,
         1500,
         energy_variance=5e-4,
         prior_precision=floor,

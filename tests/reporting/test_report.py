@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import re
 import shutil
 
 import numpy as np
@@ -64,7 +65,9 @@ def test_the_page_stands_alone_and_fits_the_screen(browser, folder, name, width)
     assert events == [url]
     assert page.evaluate("document.documentElement.scrollWidth") <= width
     images = page.evaluate("[...document.images].map(i => [i.naturalWidth, i.width])")
-    assert len(images) == 10
+    # A mixture of several models has no picture of chains.
+    is_mixed = len(re.findall(r"\d% a (?:network|linear|Gaussian)", page.content())) > 1
+    assert len(images) == 10 - is_mixed
     assert all(natural > 0 and shown > 0.6 * natural for natural, shown in images)
     verdict = page.locator("#verdict")
     assert "can be trusted" in verdict.inner_text()

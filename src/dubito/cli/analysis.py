@@ -25,6 +25,7 @@ def compare(
     keep: Columns = (),
     effort: options.Effort = "normal",
     seed: int = 0,
+    device: str = "cpu",
     json: Switch = False,
     kind: options.TargetFlags = options.ANY_KIND,
     dependence: options.Dependence = options.UNKNOWN,
@@ -43,10 +44,11 @@ def compare(
         keep: A column to use although it looks like an identifier.
         effort: As for dubito fit.
         seed: The same seed gives the same result.
+        device: As for dubito fit.
         json: Print the result as one JSON object.
     """
     from dubito.cli import printing
-    from dubito.runtime import Run
+    from dubito.runtime import Run, as_device
     from dubito.tables import comparing
     from dubito.tables.io.reading import read_table
     from dubito.tables.preparation import prepare
@@ -55,6 +57,7 @@ def compare(
     if out is not None:
         files.require_room_for_a_model(out, data)
     whole_number("--seed", seed, at_least=0)
+    place = as_device(device)
     roles = Roles(task=task, drop=drop, keep=keep, **asdict(kind), **asdict(dependence))
     prepared = prepare(read_table(data, [target], flags.options()), target, roles)
     if json:
@@ -64,7 +67,7 @@ def compare(
     methods = method or comparing.default_methods(prepared.encoding)
     with workers.connected():
         run = Run.start(seed, workers.jobs, None)
-        ranking = comparing.compare_table(prepared, methods, effort, run)
+        ranking = comparing.compare_table(prepared, methods, effort, run, place)
     if json:
         entries = [
             {"method": e.name, **e.scores, "behind": e.behind, "is_tied": e.is_tied}
@@ -84,19 +87,28 @@ def compare(
         printing.note(f"Saved {'the stack' if stacks else first.name} as {out}.")
 
 
-def report(model: Path, data: DataPath, /, *, out: Path, flags: ReadingFlags = NO_FLAGS) -> None:
+def report(
+    model: Path,
+    data: DataPath,
+    /,
+    *,
+    out: Path,
+    device: str = "cpu",
+    flags: ReadingFlags = NO_FLAGS,
+) -> None:
     """Write one HTML page on whether to trust a model. Use rows that it was not fitted to.
 
     Args:
         model: A file written by dubito fit.
         data: A table with the model's input columns and its target.
         out: The HTML file to write.
+        device: Such as cuda.
     """
     from dubito.cli import printing
     from dubito.reporting import page
 
     files.require_room_for_a_page(out, model, data)
-    posterior = files.table_model(model)
+    posterior = files.table_model(model, device)
     with printing.warnings_as_notes():
         page.report(posterior, posterior.read(data, flags.options()), out)
     print(f"Wrote {out}.")
@@ -114,6 +126,7 @@ def suggest(
     label: str | None = None,
     out: Path | None = None,
     seed: int = 0,
+    device: str = "cpu",
     flags: ReadingFlags = NO_FLAGS,
 ) -> None:
     """Write the candidates to label or to try next, the most urgent first.
@@ -128,6 +141,7 @@ def suggest(
         label: For max and min of a class: the one whose chance counts.
         out: As for dubito predict.
         seed: Of the draws for thompson.
+        device: Such as cuda.
     """
     from dubito.cli import printing
     from dubito.tables import suggesting
@@ -139,7 +153,7 @@ def suggest(
     if out is not None:
         files.require_safe_output(out, model, candidates)
         writing.require_format(out)
-    posterior = files.table_model(model)
+    posterior = files.table_model(model, device)
     table = posterior.read(candidates, flags.options())
     output = [suggesting.suggest(posterior, table, count, goal, rule, best, label, seed)]
     printing.notes(table.notices)

@@ -143,7 +143,7 @@ def predict(
     if out is not None:
         files.require_safe_output(out, model, data)
         writing.require_format(out)
-    posterior, rows, unfamiliar = files.table_model(model).to(device), 0, 0
+    posterior, rows, unfamiliar = files.table_model(model, device), 0, 0
     encoding = posterior.encoding
     with posterior.opened(data, flags.options()) as tables:
         # A first pass, so that a bad cell stops it before any output.
@@ -182,6 +182,7 @@ def export(
     out: Path,
     draws: int | None = None,
     data: DataPath | None = None,
+    device: str = "cpu",
     flags: ReadingFlags = NO_FLAGS,
 ) -> None:
     """Write a model as one ONNX file, which gives predictions and their uncertainty without Python.
@@ -191,6 +192,7 @@ def export(
         out: The .onnx file to write.
         draws: Keep only so many, for a smaller and faster file.
         data: A table of unseen rows with the target, on which the cost of that is measured.
+        device: Where that is measured, such as cuda. The file is the same for any.
     """
     from dubito.exporting import exported
     from dubito.tables.table import listed
@@ -200,7 +202,7 @@ def export(
         raise InputError(f"{out} does not end in .onnx.")
     if (draws is None) != (data is None):
         raise InputError("--draws and --data go together: the rows show what the thinning costs.")
-    posterior = files.table_model(model)
+    posterior = files.table_model(model, device)
     table = data and posterior.read(data, flags.options())
     result = exported.export(posterior, out, draws=draws, data=table)
     print(f"inputs:  {listed(result.inputs, 20)}\noutputs: {listed(result.outputs)}")
@@ -215,7 +217,13 @@ def export(
 
 
 def evaluate(
-    model: Path, data: DataPath, /, *, json: Switch = False, flags: ReadingFlags = NO_FLAGS
+    model: Path,
+    data: DataPath,
+    /,
+    *,
+    json: Switch = False,
+    device: str = "cpu",
+    flags: ReadingFlags = NO_FLAGS,
 ) -> None:
     """Score a model on a table that has the target column. Use rows that it was not fitted to.
 
@@ -223,11 +231,12 @@ def evaluate(
         model: A file written by dubito fit.
         data: A table with the model's input columns and its target.
         json: Print the scores as one JSON object.
+        device: Such as cuda.
     """
     from dubito.cli import printing
     from dubito.tables.encoding.notices import about_missing_targets
 
-    posterior, rows = files.table_model(model), 0
+    posterior, rows = files.table_model(model, device), 0
     encoding = posterior.encoding
     with posterior.opened(data, flags.options()) as tables:
         for table in map(encoding.matched, tables):

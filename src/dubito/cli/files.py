@@ -16,14 +16,14 @@ if TYPE_CHECKING:
 _TARGET_LENGTH = 40
 
 
-def table_model(path: Path) -> "TablePosterior":
-    """Load a model file, and raise unless it was fitted to a table."""
+def table_model(path: Path, device: str) -> "TablePosterior":
+    """Load a model file onto a device, and raise unless it was fitted to a table."""
     from dubito.loading import load
     from dubito.tables.posterior import TablePosterior
 
     if not isinstance(posterior := load(path), TablePosterior):
         raise InputError(f"{path} was fitted in Python to plain arrays, so it knows no columns.")
-    return posterior
+    return posterior.to(device)
 
 
 def require_room_for_a_model(out: Path, *sources: Path) -> None:

@@ -103,10 +103,7 @@ def plan(plan: TablePlan) -> None:
     widths = f", network {'-'.join(map(str, network.widths))}" if network else ""
     print(f"method: {plan.recipe.summary}{widths}", flush=True)
     if network and not library.variants():
-        note(
-            "The fused kernel is not compiled, so this runs on torch and takes far longer. "
-            "Install a C compiler, then install Dubito again."
-        )
+        note(library.why_missing())
 
 
 def fit_as_text(model: TablePosterior) -> None:

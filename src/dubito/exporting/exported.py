@@ -75,12 +75,13 @@ def export(
         raise InputError("exporting needs more packages: pip install 'dubito[onnx]'.")
     from dubito.exporting.graphs import Graph
 
-    posterior, cost = as_posterior(posterior, "export").to("cpu"), None
+    posterior, cost = as_posterior(posterior, "export"), None
     if draws is not None:
         if data is None:
             raise InputError("thinning needs unseen rows with targets, to say what it costs.")
         whole, posterior = posterior, _thinned(posterior, whole_number("draws", draws, at_least=2))
         cost = (posterior.pointwise(data)["nll"] - whole.pointwise(data)["nll"]).mean().item()
+    posterior = posterior.to("cpu")
     if sum(tensor.nbytes for tensor in _tensors_of(posterior)) > _MAX_BYTES:
         raise InputError("an ONNX file holds under 2 GiB. Keep fewer draws, or use a last layer.")
     if any(isinstance(adjustment, Conformal) for adjustment in posterior.adjustments):
@@ -260,7 +261,8 @@ def _largest_error(content: bytes, feed: Mapping[str, Any], answers: Mapping[str
     expected = {name: values.astype(float) for name, values in answers.items()}
     # Each row's parts are held to their sum, and its mean to its sd too.
     total = expected["std"] ** 2 if "std" in expected else np.ones(1)
-    sizes = {"aleatoric": total, "epistemic": total, "std": np.sqrt(total)}
+    # A variance has twice the relative error of its sd.
+    sizes = {"aleatoric": 2 * total, "epistemic": 2 * total, "std": np.sqrt(total)}
     # Novelty divides a difference of large squares by a small sd, and so has a digit less.
     sizes["novelty"] = 10 * (1 + abs(expected.get("novelty", np.zeros(1))))
     sizes["mean"] = np.sqrt(total) + np.std(expected.get("mean", 0))

@@ -19,8 +19,6 @@ from dubito.tables.posterior import TablePosterior
 from dubito.tables.preparation import Prepared
 from dubito.tables.validation import Rows, fit_rows
 
-_CPU = torch.device("cpu")
-
 
 def default_methods(encoding: Encoding) -> list[str]:
     """Return the default, a linear model, and two other networks if the rows are independent."""
@@ -30,14 +28,16 @@ def default_methods(encoding: Encoding) -> list[str]:
     return ["auto", *["ensemble", "laplace"] * is_independent, line]
 
 
-def compare_table(prepared: Prepared, methods: Sequence[str], effort: str, run: Run) -> Comparison:
+def compare_table(
+    prepared: Prepared, methods: Sequence[str], effort: str, run: Run, device: torch.device
+) -> Comparison:
     """Fit each method, and rank them on the rows that all of them held out."""
     tasks = {}
     for method in methods:
         name = Recipe.resolved(method, len(prepared.observed))
-        work = functools.partial(_fit, prepared, name, effort)
+        work = functools.partial(_fit, prepared, name, effort, device)
         tasks[name] = functools.partial(attempt, work), replace(run, label=f"{name}: ")
-    outcomes = dict(zip(tasks, run.map(list(tasks.values()), _CPU), strict=True))
+    outcomes = dict(zip(tasks, run.map(list(tasks.values()), device), strict=True))
     models: dict[str, Any] = {n: r.posterior for n, r in outcomes.items() if not isinstance(r, str)}
     # All are judged on one kind of rows, and on a large table some score fewer of them.
     kind = next((model.scored_on for model in models.values()), "")
@@ -63,9 +63,11 @@ def compare_table(prepared: Prepared, methods: Sequence[str], effort: str, run: 
     return replace(comparison, stacked=stacked)
 
 
-def _fit(prepared: Prepared, method: str, effort: str, run: Run) -> MethodResult:
+def _fit(
+    prepared: Prepared, method: str, effort: str, device: torch.device, run: Run
+) -> MethodResult:
     started, (_, encoding, recipe, _) = time.perf_counter(), TablePlan.of(prepared, method, effort)
-    model = fit_rows(Rows.of(prepared, encoding, recipe, run), recipe, run, _CPU)
+    model = fit_rows(Rows.of(prepared, encoding, recipe, run), recipe, run, device)
     assert model.held_out is not None
     return MethodResult(
         model, model.held_out.scored[model.scored_on].values, time.perf_counter() - started

@@ -34,7 +34,7 @@ def suggest(
         best = decisions.value_to_beat(posterior, means, goal)
 
     def choose(rows: Tensor) -> Suggestions:
-        candidates = table.rows(rows.numpy())
+        candidates = table.rows(rows.cpu().numpy())
         if goal == "learn":
             return decisions.to_label(posterior, candidates, count)
         return decisions.to_try(
@@ -42,7 +42,7 @@ def suggest(
         )
 
     rows, scores = decisions.tournament(choose, len(table), count)
-    chosen = table.rows(rows.numpy())
+    chosen = table.rows(rows.cpu().numpy())
     name = "information" if goal == "learn" else "drawn" if rule == "thompson" else "improvement"
     added = {"rank": pl.int_range(1, len(chosen) + 1, eager=True), name: answers.rounded(scores)}
     added |= answers.added_columns(posterior.predict(chosen), posterior.encoding, 0.95)

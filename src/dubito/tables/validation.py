@@ -180,10 +180,14 @@ def _plain_models(
 
 
 def _linear_members(rows: Rows, subsets: Sequence[Tensor]) -> list[LinearMember]:
-    """Fit the subsets from the smallest up, each with a search that starts from the last's sds."""
+    """Fit the subsets from the smallest up, each with a search that starts from the last's sds.
+
+    That of all rows starts afresh, so that the saved model does not depend on the folds.
+    """
     fitted, guess = dict[int, LinearMember](), PLAIN_GUESS
     for index in sorted(range(len(subsets)), key=lambda index: len(subsets[index])):
-        fitted[index] = _linear(rows, subsets[index], guess)
+        is_whole = len(subsets[index]) == len(rows.observed)
+        fitted[index] = _linear(rows, subsets[index], PLAIN_GUESS if is_whole else guess)
         guess = fitted[index].model.as_guess
     return [fitted[index] for index in range(len(subsets))]
 

@@ -145,7 +145,7 @@ def test_a_failed_fit_leaves_the_model_file(fitted, folder, run, monkeypatch):
     def broken(*_):
         raise FitError("it broke down")
 
-    monkeypatch.setattr(db.MCLMC, "_sample", broken)
+    monkeypatch.setattr("dubito.methods.mclmc.rounds.Rounds.settle", broken)
     model = (folder / "houses.dubito").read_bytes()
     status, _, err = run("fit houses.csv --target price")
     assert (status, err) == (1, "error: it broke down\n")
@@ -181,3 +181,27 @@ def test_an_interruption_that_a_library_swallows_comes_again(folder, monkeypatch
     monkeypatch.setattr("dubito.tables.fitting.fit_rows", deaf)
     assert main(["fit", str(folder / "houses.csv"), "--target", "price"]) == 1
     assert capsys.readouterr().err.endswith("error: interrupted.\n")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "fit houses.csv --target price",
+        "compare houses.csv --target price",
+        "predict houses.dubito houses.csv",
+        "evaluate houses.dubito houses.csv",
+        "report houses.dubito houses.csv --out page.html",
+        "suggest houses.dubito houses.csv",
+        "export houses.dubito --out houses.onnx",
+    ],
+)
+def test_every_command_takes_a_device(line, fitted, run):
+    status, _, err = run(f"{line} --device cuda:99")
+    assert (status, "cuda:99" in err, "--device" in err) == (2, True, False)
+
+
+def test_windows_is_told_that_it_runs_on_torch(monkeypatch):
+    from dubito.network.kernel import library
+
+    monkeypatch.setattr(library.sys, "platform", "win32")
+    assert "no fused kernel for Windows" in library.why_missing()

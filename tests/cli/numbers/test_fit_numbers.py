@@ -22,7 +22,8 @@ def test_numbers_with_each_method(method, folder, run, monkeypatch):
     monkeypatch.setattr("dubito.inference.training._STEPS", 400)
     monkeypatch.setattr("dubito.methods.vi.method._MAX_TRIES", 2)
     monkeypatch.setattr(recipe, "DRAWS", 100)
-    monkeypatch.setitem(recipe._EFFORTS, "quick", (0.12, 0.1))
+    if method != "smc":  # With fewer particles, its error varies threefold between seeds.
+        monkeypatch.setitem(recipe._EFFORTS, "quick", (0.12, 0.1))
     table, distribution = houses(100, 2)
     table.write_csv(folder / "few.csv")
     status, out, _ = run(f"fit few.csv --target price --method {method} --effort quick")

@@ -207,6 +207,12 @@ def test_the_command_on_the_gpu(method, tmp_path, capsys, monkeypatch):
     assert main(line.split()) == 0
     assert "engine: fused" not in capsys.readouterr().out
     assert main(["predict", "t.dubito", "t.csv", "--device", "cuda", "--out", "p.csv"]) == 0
+    others = ["evaluate t.dubito t.csv", "report t.dubito t.csv --out r.html"]
+    others += ["suggest t.dubito t.csv", "suggest t.dubito t.csv --goal max"]
+    others += [f"compare t.csv --target y --method {method} --method linear --effort quick"]
+    others += ["export t.dubito --out t.onnx --draws 20 --data t.csv"] * (method == "mclmc")
+    for other in others:
+        assert main([*other.split(), "--device", "cuda"]) == 0
     assert main([*line.split()[:-4], "--out", "cpu.dubito"]) == 0
     gpu, cpu = (db.evaluate(db.load(f"{name}.dubito"), "t.csv")["rmse"] for name in ("t", "cpu"))
     # One network's error varies fourfold with its random numbers, which differ between devices.

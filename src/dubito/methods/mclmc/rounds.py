@@ -72,7 +72,7 @@ class Rounds:
         first_steps: The length of the first round, and so the unit of all the others.
         least_steps, most_steps: Settling goes on until it has taken the first, unless it would then
             pass the second. The round that is kept does not pass that either.
-        tolerance: Chains have settled once a round surely improves their fit by less, in nats for each row.
+        tolerance: Chains have settled once a round surely gains fewer nats than this for each row.
     """
 
     energy_variance: float

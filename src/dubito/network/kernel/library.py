@@ -5,6 +5,7 @@ import enum
 import functools
 import importlib.util
 import os
+import sys
 from collections.abc import Sequence
 from ctypes import c_double, c_int64, c_void_p
 from typing import Any
@@ -175,6 +176,19 @@ def variant() -> str | None:
         choices = ", ".join((*available, "off"))
         raise InputError(f"DUBITO_KERNEL is {wanted!r}. This installation offers: {choices}.")
     return None if wanted == "off" else wanted
+
+
+def why_missing() -> str:
+    """Return what to tell a user whose installation has no kernel."""
+    if sys.platform == "win32":
+        return (
+            "There is no fused kernel for Windows, so this runs on torch and takes far longer. "
+            "Under WSL, Dubito has it."
+        )
+    return (
+        "The fused kernel is not compiled, so this runs on torch and takes far longer. "
+        "Install a wheel of Dubito, or install a C compiler and then Dubito again."
+    )
 
 
 def run(job: Job, task: KernelTask, arguments: ctypes.Structure | Tensor) -> None:

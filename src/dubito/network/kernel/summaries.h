@@ -4,8 +4,11 @@
  */
 
 #define INVERSE_ROOT_2PI 0.398942280401432678
-/* A quantile's search ends at this miss as a share of its tail, which the last step cubes. */
+/* A quantile's search ends at this miss as a share of its tail, if Halley's correction to Newton's
+ * step is below this share too. The last step then leaves a thousandth of that miss, or less.
+ */
 #define QUANTILE_TOLERANCE 1e-4
+#define CORRECTION_TOLERANCE 1e-2
 #define MAX_QUANTILE_STEPS 200
 
 typedef struct {
@@ -175,7 +178,8 @@ static void write_moments(const Summaries *s, const Numbers *n, int64_t row, con
             dvec offset = part_moments(n, part, &variance) - mean, before = total;
             dvec weight = n->components > 1 ? part->share / (total += part->share) : d_splat(1);
             mean += weight * offset;
-            noise += part->share * variance + (part > parts ? before * weight * offset * offset : (dvec){0});
+            noise += part->share * variance;
+            if (part > parts) noise += before * weight * offset * offset;
         }
         add_draw(&means, d_clamp(mean, n->low, n->high));
     }
@@ -213,13 +217,15 @@ static dvec latent_quantile(const Part *parts, int64_t count, int64_t draws, dou
         }
         low = d_choose(below < aim, value, low), high = d_choose(below < aim, high, value);
         /* On log F, which is nearly a parabola in a tail. */
-        dvec miss = d_log(aim / d_max(d_splat(1e-300), below)), rate = INVERSE_ROOT_2PI * density / below;
-        dvec newton = miss / rate, middle = 0.5 * (low + high);
-        dvec step = newton / d_clamp(1 + 0.5 * newton * (slope / density - rate), 0.5, 2);
-        dmask is_trusted = (low <= value + step) & (value + step <= high) & (d_abs(step) < last_step);
-        dvec moved = d_choose(is_open, d_choose(is_trusted, value + step, middle), value);
-        is_open &= ~(is_trusted & (d_abs(miss) < QUANTILE_TOLERANCE)) & (low < middle) & (middle < high);
-        last_step = 0.9 * d_abs(moved - value), value = moved;
+        dvec miss = d_log(aim / d_max(d_splat(1e-300), below));
+        dvec rate = INVERSE_ROOT_2PI * density / below, newton = miss / rate;
+        dvec correction = 0.5 * newton * (slope / density - rate), middle = 0.5 * (low + high);
+        dvec step = newton / d_clamp(1 + correction, 0.5, 2), next = value + step;
+        dmask is_trusted = (low <= next) & (next <= high) & (d_abs(step) < last_step);
+        dmask is_near = (d_abs(miss) < QUANTILE_TOLERANCE) & (d_abs(correction) < CORRECTION_TOLERANCE);
+        next = d_choose(is_open, d_choose(is_trusted, next, middle), value);
+        is_open &= ~(is_trusted & is_near) & (low < middle) & (middle < high);
+        last_step = 0.9 * d_abs(next - value), value = next;
     }
     return side * value;
 }
