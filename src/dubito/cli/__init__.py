@@ -1,6 +1,7 @@
 """This package is the `dubito` command. Nothing heavy is imported until a command runs."""
 
 import _thread
+import atexit
 import contextlib
 import gc
 import signal
@@ -13,9 +14,17 @@ from cyclopts import App, CycloptsError
 from dubito.cli import analysis, commands, streams
 from dubito.errors import FitError, InputError
 
+#: Python's own threshold is 700 new objects.
+_OBJECTS_PER_COLLECTION = 100_000
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its status: 0 if done, 2 for bad input or usage, and else 1."""
+    if arguments is None:
+        # This process is ours. Importing torch makes a million objects that live to the end, and
+        # the garbage collector would walk them again and again, for a second in all.
+        gc.set_threshold(_OBJECTS_PER_COLLECTION)
+        atexit.register(gc.freeze)
     app = App(
         name="dubito",
         help="Fit a Bayesian neural network to a table, and predict with honest uncertainty.",

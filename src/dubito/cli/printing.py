@@ -8,6 +8,7 @@ import textwrap
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
+from typing import TYPE_CHECKING
 
 from dubito.checks import Check
 from dubito.errors import TrustWarning
@@ -23,9 +24,11 @@ from dubito.tables.encoding import (
     NumberOutcome,
 )
 from dubito.tables.encoding.observations import censored
-from dubito.tables.fitting import TablePlan
 from dubito.tables.posterior import TablePosterior
 from dubito.tables.table import Table, listed, quoted
+
+if TYPE_CHECKING:
+    from dubito.tables.fitting import TablePlan
 
 _KINDS = {NumberFeature: "numeric", DateFeature: "dated", CategoryFeature: "categorical"}
 _QUANTITIES = {NumberOutcome: "a number", CountOutcome: "a count", GradeOutcome: "a grade"}
@@ -96,7 +99,7 @@ def what_was_read(table: Table, encoding: Encoding, notices: Sequence[str]) -> N
     notes(notices)
 
 
-def plan(plan: TablePlan) -> None:
+def plan(plan: "TablePlan") -> None:
     """Print what was read and what is about to be fitted."""
     what_was_read(plan.table, plan.encoding, plan.notices)
     network = plan.recipe.network

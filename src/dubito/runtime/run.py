@@ -130,7 +130,6 @@ class Run:
     @contextlib.contextmanager
     def stage(self, name: str, steps: int) -> Iterator[Stage]:
         """Show a bar on standard error."""
-        from rich import progress
         from rich.console import Console
 
         console = Console(stderr=True)
@@ -138,6 +137,8 @@ class Run:
         if not (interactive if self.progress is None else self.progress):
             yield Stage(steps, None, self)
             return
+        from rich import progress
+
         bar = progress.Progress(
             progress.TextColumn("{task.description}", markup=False),
             progress.BarColumn(),

@@ -21,8 +21,8 @@ _TOTALS += "|[合总總][计計]"
 _SUBTOTAL, _TOTAL = (re.compile(rf"\b({words})\b", re.I) for words in (_SUBTOTALS, _TOTALS))
 #: These say less, and count only on a row that adds up.
 _ALL = re.compile(r"\b(all|overall)\b", re.I)
-#: This finds the rows worth a closer look in a fraction of the time, given lower case.
-_HINT = re.compile("tota|sum|gesamt|ergebnis|итого|всего|[计計]|all")
+#: These find the rows worth a closer look in a fraction of the time, given lower case.
+_HINTS = ("tota", "sum", "gesamt", "ergebnis", "итого", "всего", "计", "計", "all")
 #: These words may be labels too, so a row needs more than its word to count as a summary.
 _STATISTICS: dict[str, Any] = {
     **dict.fromkeys(("average", "avg", "mean", "mittelwert"), np.mean),
@@ -81,7 +81,7 @@ def without_subtotals(
     skipped: list[int] = []
     for line, row in records:
         label = None
-        if _HINT.search("\t".join(row).lower()):
+        if any(map("\t".join(row).lower().__contains__, _HINTS)):
             label = next((c for c in row if _TOTAL.search(c[:60]) or _ALL.search(c[:60])), None)
         elif above and above[0] and not row[0] and not is_value(above[0]):
             label = ""

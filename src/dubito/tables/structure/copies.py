@@ -22,6 +22,8 @@ _PROBES, _NEIGHBOURS = 200, 48
 _GAPS_BY_SHARE = {0.1: 10.0, 0.6: 2.0}
 #: A cluster of near copies holds at most this share of the rows.
 _MAX_CLUSTER = 0.06
+#: The distances to so many rows are held at a time, which keeps them in the cache.
+_PIECE_ROWS = 4096
 
 
 def codes_of(columns: Sequence[NDArray[Any]]) -> Codes:
@@ -66,9 +68,11 @@ def near_copies(values: Values, numbers: Sequence[int]) -> list[Codes]:
     sample = values[:: -(-len(values) // 20_000)]
     distinct = {index: len(np.unique(sample[:, index])) for index in numbers[:500]}
     chosen = sorted((i for i in distinct if distinct[i] > _FEW_VALUES), key=lambda i: -distinct[i])
-    columns = values[:, chosen[:_MAX_COLUMNS]]
     repeating = [i for i in chosen if distinct[i] < 0.9 * len(sample)][:_MAX_COLUMNS]
-    candidates = _constant_together([values[:, i] for i in repeating]), _tight_clusters(columns)
+    candidates = (
+        _constant_together([values[:, i] for i in repeating]),
+        _tight_clusters([values[:, i] for i in chosen[:_MAX_COLUMNS]]),
+    )
     limit = max(2, _MAX_CLUSTER * len(values))
     return [
         codes for codes in candidates if codes is not None and np.bincount(codes).max() <= limit
@@ -91,19 +95,24 @@ def _constant_together(columns: list[Values]) -> Codes | None:
     return best
 
 
-def _tight_clusters(columns: Values) -> Codes | None:
+def _nearest_distances(probes: Values, points: Values) -> Values:
+    """Return each probe's distances to its `_NEIGHBOURS` nearest points, in rising order."""
+    nearest = torch.zeros(len(probes), 0, dtype=torch.float64)
+    for piece in torch.from_numpy(points).split(_PIECE_ROWS):
+        distances = torch.cdist(torch.from_numpy(probes), piece)
+        nearest = torch.cat([nearest, distances], 1).topk(_NEIGHBOURS, largest=False).values
+    return nearest.numpy()
+
+
+def _tight_clusters(columns: list[Values]) -> Codes | None:
     """Link the rows that are far nearer to each other than to any others."""
-    rows = len(columns)
-    if columns.shape[1] < 3 or rows <= _NEIGHBOURS:
+    if len(columns) < 3 or (rows := len(columns[0])) <= _NEIGHBOURS:
         return None
-    points = np.nan_to_num((columns - np.nanmean(columns, 0)) / np.nanstd(columns, 0))
+    points = np.empty((rows, len(columns)))
+    for standard, column in zip(points.T, columns, strict=True):
+        standard[:] = np.nan_to_num((column - np.nanmean(column)) / np.nanstd(column))
     probes = points[np.random.default_rng(0).permutation(rows)[:_PROBES]]
-    pieces = torch.from_numpy(probes).split(max(1, 2**23 // rows))
-    nearest = [
-        torch.cdist(piece, torch.from_numpy(points)).topk(_NEIGHBOURS, largest=False).values
-        for piece in pieces
-    ]
-    distances = torch.cat(nearest).numpy()[:, 1:]
+    distances = _nearest_distances(probes, points)[:, 1:]
     ratios = distances[:, 1:] / (distances[:, :-1] + 1e-3 * distances[:, -1:] + 1e-12)
     place, gaps = ratios.argmax(1), ratios.max(1)
     if not (
