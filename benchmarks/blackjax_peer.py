@@ -58,6 +58,6 @@ def seconds(run):
 arguments = starts, jax.random.split(jax.random.key(0), len(starts))
 ways = [compiled(across, rows_last) for across in ("map", "vmap") for rows_last in (False, True)]
 best = min(ways, key=lambda run: min(seconds(run) for _ in range(3)))
-print(blackjax.__version__, float(log_density(starts[0], False)), flush=True)
+print(float(log_density(starts[0], False)), flush=True)
 for _ in sys.stdin:
     print(seconds(ways[0]), seconds(best), flush=True)

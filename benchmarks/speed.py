@@ -5,6 +5,7 @@ Their timings alternate, so that a busy moment on the machine hits both; medians
 """
 
 import argparse
+import contextlib
 import itertools
 import os
 import subprocess
@@ -12,6 +13,7 @@ import tempfile
 import time
 from collections import defaultdict
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -48,9 +50,9 @@ def network(activation):
 
 
 def timed(work):
-    started = time.perf_counter()
+    start = time.perf_counter()
     work()
-    return time.perf_counter() - started
+    return time.perf_counter() - start
 
 
 def sampling(kind, density, starts):
@@ -76,14 +78,20 @@ def peaks():
     return rates
 
 
+def started(peer_python, path, variant):
+    """Start BlackJAX's side, held to this instruction set."""
+    command = [peer_python, Path(__file__).with_name("blackjax_peer.py"), path]
+    environment = os.environ | {"XLA_FLAGS": "--xla_cpu_max_isa=AVX2" * (variant == "avx2")}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    return subprocess.Popen(command, env=environment, text=True, **pipes)
+
+
 def measure(x, y, activation, target, starts, peer_python):
     cores, seconds = sorted(os.sched_getaffinity(0)), defaultdict(list)
     density = target.compiled
-    ours = {
-        f"Dubito, {name}, one core": (replace(density.mlp, variant=name), 1)
-        for name in library.variants()
-    }
-    ours[f"Dubito, {library.variant()}, two cores"] = (density.mlp, 2)
+    ours = {("Dubito", variant): (CompiledChains, 1) for variant in library.variants()[1:]}
+    ours["Dubito, sampler in Python", library.variant()] = TorchChains, 1
+    ours["Dubito, two cores", library.variant()] = CompiledChains, 2
     os.sched_setaffinity(0, cores[:1])  # The peer inherits this.
     with tempfile.NamedTemporaryFile(suffix=".npz") as file:
         np.savez(
@@ -98,26 +106,26 @@ def measure(x, y, activation, target, starts, peer_python):
             length=LENGTH,
         )
         file.flush()
-        command = [peer_python, Path(__file__).with_name("blackjax_peer.py"), file.name]
-        with subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-        ) as peer:
-            version, log_density = peer.stdout.readline().split()
-            assert abs(float(log_density) - target(starts)[0][0]) < 0.05, "not the same model"
-            for _ in range(ROUNDS):
-                print(file=peer.stdin, flush=True)
-                for way, value in zip(PEER_WAYS, peer.stdout.readline().split(), strict=True):
-                    seconds[f"BlackJAX {version}, {way}, one core"].append(float(value))
-                os.sched_setaffinity(0, cores[:1])
-                seconds["Dubito, sampler in Python, one core"].append(
-                    timed(lambda: sampling(TorchChains, density, starts))
+        with contextlib.ExitStack() as stack:
+            peers = {}
+            for variant in library.variants()[1:]:
+                peers[variant] = peer = stack.enter_context(
+                    started(peer_python, file.name, variant)
                 )
-                for name, (mlp, threads) in ours.items():
+                log_density = float(peer.stdout.readline())
+                assert abs(log_density - target(starts)[0][0]) < 0.05, "not the same model"
+            for _ in range(ROUNDS):
+                for variant, peer in peers.items():
+                    print(file=peer.stdin, flush=True)
+                    for way, value in zip(PEER_WAYS, peer.stdout.readline().split(), strict=True):
+                        seconds[f"BlackJAX, {way}", variant].append(float(value))
+                for key, (kind, threads) in ours.items():
                     os.sched_setaffinity(0, cores[:threads])
-                    threaded = replace(density, mlp=mlp, threads=threads)
-                    seconds[name].append(
-                        timed(lambda threaded=threaded: sampling(CompiledChains, threaded, starts))
+                    mlp = replace(density.mlp, variant=key[1])
+                    work = partial(
+                        sampling, kind, replace(density, mlp=mlp, threads=threads), starts
                     )
+                    seconds[key].append(timed(work))
     os.sched_setaffinity(0, cores)
     return {name: 2 * CHAINS * STEPS / np.median(values) for name, values in seconds.items()}
 
@@ -140,26 +148,25 @@ def main():
         rates[activation] = measure(x, y, activation, target, starts, options.peer_python)
 
     columns = "gradients a second | Times one at a time | Times fastest layout"
-    print(f"| Sampler | ReLU: {columns} | SiLU: {columns} |\n" + "|---" * 7 + "|")
-    for name in rates["relu"]:
+    print(f"| Sampler | Vectors | ReLU: {columns} | SiLU: {columns} |\n" + "|---" * 8 + "|")
+    for name, variant in sorted(rates["relu"], key=lambda key: key[1]):
         cells = []
-        for by_name in rates.values():
-            (usual, fastest, *_), rate = by_name.values(), by_name[name]
-            cells += [f"{rate:,.0f}", f"{rate / usual:.1f}", f"{rate / fastest:.1f}"]
-        print(f"| {name} | {' | '.join(cells)} |")
+        for by_key in rates.values():
+            rate = by_key[name, variant]
+            ratios = (rate / by_key[f"BlackJAX, {way}", variant] for way in PEER_WAYS)
+            cells += [f"{rate:,.0f}", *(f"{ratio:.1f}" for ratio in ratios)]
+        print(f"| {name} | {variant} | {' | '.join(cells)} |")
     # A gradient is three products per layer, but none back to the inputs.
     products = 3 * sum(a * b for a, b in itertools.pairwise(WIDTHS)) - WIDTHS[0] * WIDTHS[1]
     print()
     for variant, (peak, _) in (ceilings := peaks()).items():
-        relu, silu = (
-            2 * products * len(x) * r[f"Dubito, {variant}, one core"] for r in rates.values()
-        )
+        relu, silu = (2 * products * len(x) * r["Dubito", variant] for r in rates.values())
         print(
             f"With {variant}, one core's peak is {peak / 1e9:.0f} GFLOP/s. The layers' products "
             f"make {relu / peak:.0%} of that with ReLU, and {silu / peak:.0%} with SiLU."
         )
     best = library.variant()
-    one, two = (rates["silu"][f"Dubito, {best}, {cores}"] for cores in ("one core", "two cores"))
+    one, two = (rates["silu"][name, best] for name in ("Dubito", "Dubito, two cores"))
     bare = ceilings[best][1] / ceilings[best][0]
     print(f"Two cores give {two / one:.2f} times one, and for bare multiply-adds {bare:.2f} times.")
 

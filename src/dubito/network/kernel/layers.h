@@ -1,7 +1,8 @@
 /* One dense layer on one tile. A `Column` holds one unit's value for each row of the tile.
  *
  * The block functions take their sizes and their last step as constants, so each call site
- * compiles to a loop whose sums stay in registers until they are finished.
+ * compiles to a loop whose sums stay in registers until they are finished. Only the first
+ * `vectors` of a column count, which are fewer than all in the last tile.
  */
 
 typedef vec Column[VECTORS];
@@ -32,10 +33,10 @@ INLINE vec finish(const int ending, vec x, vec *beside) {
 /* out[j] = finish(bias[j] + sum_i matrix[j j_stride + i i_stride] in[i]), for j < units. */
 INLINE void product_block(const int units, const int ending, const float *matrix, int64_t j_stride,
                           int64_t i_stride, const float *bias, const Column *in, int64_t inputs,
-                          Column *beside, Column *out) {
+                          Column *beside, Column *out, int vectors) {
     /* Fewer units take more rows at a time, or each sum would wait for its own last term. */
     const int span = 2 * units <= UNITS && 2 * SPAN <= VECTORS ? 2 * SPAN : SPAN;
-    for (int first = 0; first < VECTORS; first += span) {
+    for (int first = 0; first < vectors; first += span) {
         vec sum[UNITS][2 * SPAN];
         UNROLL for (int j = 0; j < units; j++)
             UNROLL for (int v = 0; v < span; v++) sum[j][v] = splat(bias ? bias[j] : 0.0f);
@@ -52,11 +53,11 @@ INLINE void product_block(const int units, const int ending, const float *matrix
 
 INLINE void product(const int ending, const float *matrix, int64_t j_stride, int64_t i_stride,
                     const float *bias, const Column *in, int64_t inputs, Column *beside,
-                    Column *out, int64_t outputs) {
+                    Column *out, int64_t outputs, int vectors) {
 #define PRODUCT(units)                                                                       \
     for (; j + units <= outputs; j += units)                                                 \
     product_block(units, ending, matrix + j * j_stride, j_stride, i_stride,                  \
-                  bias ? bias + j : NULL, in, inputs, beside ? beside + j : NULL, out + j)
+                  bias ? bias + j : NULL, in, inputs, beside ? beside + j : NULL, out + j, vectors)
     int64_t j = 0;
     if (UNITS > 4) PRODUCT(UNITS);
     PRODUCT(4);
@@ -67,11 +68,11 @@ INLINE void product(const int ending, const float *matrix, int64_t j_stride, int
 
 /* `derivative` is NULL if no backward pass follows. */
 static void layer_forward(const Layer *layer, const float *position, const Column *in, Column *out,
-                          Column *derivative) {
+                          Column *derivative, int vectors) {
     const float *bias = layer->bias < 0 ? NULL : position + layer->bias;
 #define FORWARD(ending, beside)                                                                    \
     product(ending, position + layer->weight, layer->inputs, 1, bias, in, layer->inputs, beside, \
-            out, layer->outputs)
+            out, layer->outputs, vectors)
     if (layer->activation == IDENTITY) FORWARD(IDENTITY, NULL);
     else if (layer->activation == RELU) FORWARD(RELU, NULL);
     else if (layer->activation == TANH) FORWARD(TANH, derivative);
@@ -81,54 +82,65 @@ static void layer_forward(const Layer *layer, const float *position, const Colum
 }
 
 /* Carry `delta` back through the weights and the previous layer's activation, which left `values`
- * and `derivative`. The result takes the derivative's place.
+ * and `derivative`. The result takes the place of whichever is read, which keeps it in the cache.
  */
-static void layer_backward(const Layer *layer, const float *position, const Column *delta,
-                           Column *values, Column *derivative) {
+static Column *layer_backward(const Layer *layer, const float *position, const Column *delta,
+                           Column *values, Column *derivative, int vectors) {
+    Column *before = layer[-1].activation == RELU ? values : derivative;
 #define BACKWARD(ending, beside)                                                                 \
     product(ending, position + layer->weight, 1, layer->inputs, NULL, delta, layer->outputs, \
-            beside, derivative, layer->inputs)
+            beside, before, layer->inputs, vectors)
     if (layer[-1].activation == IDENTITY) BACKWARD(IDENTITY, NULL);
-    else if (layer[-1].activation == RELU) BACKWARD(TIMES_STEP, values);
-    else BACKWARD(TIMES_STORED, derivative);
+    else if (layer[-1].activation == RELU) BACKWARD(TIMES_STEP, before);
+    else BACKWARD(TIMES_STORED, before);
 #undef BACKWARD
+    return before;
 }
 
 /* sums[j stride + i] += delta[j] in[i]. Lanes stay apart until the last tile is done. */
 INLINE void outer_block(const int units, const int width, const Column *delta, const Column *in,
-                        vec *sums, int64_t stride) {
+                        vec *sums, int64_t stride, int vectors) {
     vec sum[4][4];
     UNROLL for (int j = 0; j < units; j++)
         UNROLL for (int i = 0; i < width; i++) sum[j][i] = delta[j][0] * in[i][0];
-    _Pragma("GCC unroll 3") for (int v = 1; v < VECTORS; v++)
+    _Pragma("GCC unroll 3") for (int v = 1; v < vectors; v++)
         UNROLL for (int j = 0; j < units; j++)
             UNROLL for (int i = 0; i < width; i++) sum[j][i] += delta[j][v] * in[i][v];
     UNROLL for (int j = 0; j < units; j++)
         UNROLL for (int i = 0; i < width; i++) sums[j * stride + i] += sum[j][i];
 }
 
-INLINE void outer_rows(const int units, const Column *delta, const Column *in, int64_t inputs,
-                       vec *sums) {
-    int64_t i = 0;
-    for (; i + OUTER_WIDTH <= inputs; i += OUTER_WIDTH)
-        outer_block(units, OUTER_WIDTH, delta, in + i, sums + i, inputs);
-    for (; i + 2 <= inputs; i += 2) outer_block(units, 2, delta, in + i, sums + i, inputs);
-    for (; i < inputs; i++) outer_block(units, 1, delta, in + i, sums + i, inputs);
-}
-
-static void layer_gradient(const Layer *layer, const Column *delta, const Column *in, vec *sums) {
-#define OUTER(units)                                \
-    for (; j + units <= layer->outputs; j += units) \
-    outer_rows(units, delta + j, in, layer->inputs, sums + layer->weight + j * layer->inputs)
-    int64_t j = 0;
-    OUTER(4);
+/* The gradient of so many units, from unit `first` on. */
+INLINE void outer_rows(const int units, const Layer *layer, int64_t first, const Column *delta,
+                       const Column *in, vec *sums, int vectors) {
+    int64_t inputs = layer->inputs, i = 0;
+    delta += first;
+    if (layer->bias >= 0) /* These additions run beside the multiplications that follow. */
+        UNROLL for (int j = 0; j < units; j++) {
+            vec sum = delta[j][0];
+            for (int v = 1; v < vectors; v++) sum += delta[j][v];
+            sums[layer->bias + first + j] += sum;
+        }
+    sums += layer->weight + first * inputs;
+#define OUTER(width)                        \
+    for (; i + width <= inputs; i += width) \
+    outer_block(units, width, delta, in + i, sums + i, inputs, vectors)
+    OUTER(OUTER_WIDTH);
     OUTER(2);
     OUTER(1);
 #undef OUTER
-    if (layer->bias < 0) return;
-    for (j = 0; j < layer->outputs; j++) {
-        vec sum = sums[layer->bias + j];
-        UNROLL for (int v = 0; v < VECTORS; v++) sum += delta[j][v];
-        sums[layer->bias + j] = sum;
-    }
+}
+
+INLINE void outer(const Layer *layer, const Column *delta, const Column *in, vec *sums,
+                  int vectors) {
+    int64_t j = 0;
+    for (; j + 4 <= layer->outputs; j += 4) outer_rows(4, layer, j, delta, in, sums, vectors);
+    for (; j + 2 <= layer->outputs; j += 2) outer_rows(2, layer, j, delta, in, sums, vectors);
+    for (; j < layer->outputs; j++) outer_rows(1, layer, j, delta, in, sums, vectors);
+}
+
+static void layer_gradient(const Layer *layer, const Column *delta, const Column *in, vec *sums,
+                           int vectors) {
+    if (vectors == VECTORS) outer(layer, delta, in, sums, VECTORS); /* which unrolls */
+    else outer(layer, delta, in, sums, vectors);
 }

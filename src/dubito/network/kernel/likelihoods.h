@@ -30,9 +30,15 @@ INLINE vec gaussian(int64_t columns, int v, const Column *out, const Column *y, 
 INLINE vec gaussian_part(int v, vec mean, vec given, vec y, const Column *bounds, float min_variance,
                          float max_log_sd, vec *by_mean, vec *by_given) {
     vec log_sd = at_most(max_log_sd, bound_log_scale(given));
-    vec predicted = exponential(2.0f * log_sd), variance = predicted + min_variance;
-    vec precision = 1.0f / variance, residual = y - mean, z2 = residual * residual * precision;
-    vec value = -0.5f * (z2 + logarithm(variance)), by_log_sd = z2 - 1.0f;
+    vec precision, log_variance = 2.0f * log_sd, share = splat(1.0f); /* that is predicted */
+    if (min_variance) {
+        vec predicted = exponential(log_variance), variance = predicted + min_variance;
+        precision = 1.0f / variance, share = predicted * precision;
+        log_variance = logarithm(variance);
+    } else
+        precision = exponential(-log_variance);
+    vec residual = y - mean, z2 = residual * residual * precision;
+    vec value = -0.5f * (z2 + log_variance), by_log_sd = z2 - 1.0f;
     *by_mean = residual * precision;
     if (bounds) {
         ivec is_interval = bounds[0][v] < bounds[1][v];
@@ -42,7 +48,7 @@ INLINE vec gaussian_part(int v, vec mean, vec given, vec y, const Column *bounds
         *by_mean = choose(is_interval, by_z * inverse_sd, *by_mean);
         by_log_sd = choose(is_interval, by_scale, by_log_sd);
     }
-    *by_given = keep(log_sd == given, by_log_sd * (predicted * precision));
+    *by_given = keep(log_sd == given, by_log_sd * share);
     return value;
 }
 
@@ -142,10 +148,10 @@ INLINE vec mixture(int64_t parts, int v, const Column *out, const Column *y, con
 
 static float tile_likelihood(const Job *job, const float *position, const Column *out,
                              const Column *y, const Column *bounds, const vec *weights,
-                             Column *delta, vec *sums) {
+                             Column *delta, vec *sums, int vectors) {
     int64_t columns = job->target_columns, noise = job->size - columns;
     vec total = {0};
-    for (int v = 0; v < VECTORS; v++) switch (job->likelihood) {
+    for (int v = 0; v < vectors; v++) switch (job->likelihood) {
         case GAUSSIAN:
             total += gaussian(columns, v, out, y, weights[v], delta,
                               job->log_noise ? job->log_noise : position + noise,

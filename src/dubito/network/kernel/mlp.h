@@ -6,6 +6,9 @@
  */
 
 INLINE int64_t tiles(const Job *job) { return (job->rows + TILE - 1) / TILE; }
+INLINE int vectors_in(const Job *job, int64_t tile) {
+    return tile < job->rows / TILE ? VECTORS : (job->rows % TILE + LANES - 1) / LANES;
+}
 INLINE int64_t last_width(const Job *job) { return job->layers[job->depth - 1].outputs; }
 
 /* A coefficient that is looked up has no vector of sums, so that labels cost no more than that. */
@@ -51,35 +54,37 @@ static const float *weights_at(const Job *job, const float *position, float *scr
 static Column *forward(const Job *job, const float *weights, int64_t tile, int keeps_derivatives,
                        Column *values) {
     const Column *in = tile_inputs(job, tile);
+    int vectors = vectors_in(job, tile);
     for (const Layer *layer = job->layers;; layer++) {
-        layer_forward(layer, weights, in, values, keeps_derivatives ? values + layer->outputs : NULL);
+        Column *derivative = keeps_derivatives ? values + layer->outputs : NULL;
+        layer_forward(layer, weights, in, values, derivative, vectors);
         if (layer == job->layers + job->depth - 1) break;
         in = values;
         values += 2 * layer->outputs;
     }
     if (job->terms)
-        add_terms(job->terms, weights, term_inputs(job, tile), values + 2 * last_width(job), values);
+        add_terms(job->terms, weights, term_inputs(job, tile), values + 2 * last_width(job), values,
+                  vectors);
     return values;
 }
 
-/* Each layer's delta overwrites its derivatives, which nothing reads afterwards. */
+/* Each layer's delta overwrites its values or its derivatives, which nothing reads afterwards. */
 static void backward(const Job *job, const float *weights, int64_t tile, Column *values,
                      Column *delta, vec *sums) {
     const Layer *layer = job->layers + job->depth - 1;
+    int vectors = vectors_in(job, tile);
     if (layer->activation != IDENTITY)
         for (int64_t j = 0; j < layer->outputs; j++)
-            for (int v = 0; v < VECTORS; v++)
+            for (int v = 0; v < vectors; v++)
                 delta[j][v] = layer->activation == RELU
                                   ? finish(TIMES_STEP, delta[j][v], &values[j][v])
                                   : delta[j][v] * values[layer->outputs + j][v];
     for (; layer > job->layers; layer--) {
         values -= 2 * layer->inputs;
-        Column *derivative = values + layer->inputs;
-        layer_gradient(layer, delta, values, sums);
-        layer_backward(layer, weights, delta, values, derivative);
-        delta = derivative;
+        layer_gradient(layer, delta, values, sums, vectors);
+        delta = layer_backward(layer, weights, delta, values, values + layer->inputs, vectors);
     }
-    layer_gradient(layer, delta, tile_inputs(job, tile), sums);
+    layer_gradient(layer, delta, tile_inputs(job, tile), sums, vectors);
 }
 
 INLINE int all_zero(const float *weights) {
@@ -126,16 +131,18 @@ static double log_density_at(const Job *job, int64_t chain, int64_t step, const 
         int64_t tile = job->batches ? job->batches[step * count + index] : index;
         const float *counts = job->row_weights + chain * job->row_weight_stride + tile * TILE;
         if (all_zero(counts)) continue;
+        int vectors = vectors_in(job, tile);
         const Column *y = (const Column *)job->targets + tile * job->target_columns;
         Column *out = forward(job, weights, tile, 1, (Column *)scratch);
         for (int64_t j = 0; job->offsets && j < last_width(job); j++)
-            for (int v = 0; v < VECTORS; v++)
+            for (int v = 0; v < vectors; v++)
                 out[j][v] += ((const Column *)job->offsets)[tile * last_width(job) + j][v];
         const Column *bounds = job->bounds ? (const Column *)job->bounds + 2 * tile : NULL;
-        value += tile_likelihood(job, position, out, y, bounds, (const vec *)counts, delta, sums);
+        value += tile_likelihood(job, position, out, y, bounds, (const vec *)counts, delta, sums,
+                                 vectors);
         if (job->terms)
             terms_gradient(job->terms, delta, term_inputs(job, tile), out + 2 * last_width(job),
-                           sums, gradient);
+                           sums, gradient, vectors);
         backward(job, weights, tile, out, delta, sums);
     }
 

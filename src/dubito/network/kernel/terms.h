@@ -48,43 +48,44 @@ INLINE void look_up(const Terms *terms, const Column indices, int32_t *places) {
 
 /* `in` starts at the dense columns, and `locations` is scratch. */
 static void add_terms(const Terms *terms, const float *weights, const Column *in, Column *locations,
-                      Column *out) {
+                      Column *out, int vectors) {
     const float *coefficients = weights + terms->coefficients;
     int64_t count = terms->locations;
     int32_t places[TILE];
-    product(IDENTITY, coefficients, 1, count, NULL, in, terms->dense, NULL, locations, count);
+    product(IDENTITY, coefficients, 1, count, NULL, in, terms->dense, NULL, locations, count, vectors);
     for (int64_t k = 0; k < terms->look_ups; k++) {
         const float *restrict values = (const float *)in[terms->dense + terms->look_ups + k];
         look_up(terms, in[terms->dense + k], places);
         for (int64_t l = 0; l < count; l++) {
             float *restrict location = (float *)locations[l];
-            for (int row = 0; row < TILE; row++)
+            for (int row = 0; row < vectors * LANES; row++)
                 location[row] += values[row] * coefficients[places[row] + l];
         }
     }
     for (int64_t j = 0; j < count * terms->repeats; j++)
-        for (int v = 0; v < VECTORS; v++)
+        for (int v = 0; v < vectors; v++)
             out[terms->first + j][v] += locations[j / terms->repeats][v];
 }
 
 /* Dense coefficients add to `sums`, and those that are looked up straight to `gradient`. */
 static void terms_gradient(const Terms *terms, const Column *delta, const Column *in,
-                           Column *locations, vec *sums, float *gradient) {
+                           Column *locations, vec *sums, float *gradient, int vectors) {
     int64_t count = terms->locations;
     int32_t places[TILE];
     memset(locations, 0, count * sizeof(Column));
     for (int64_t j = 0; j < count * terms->repeats; j++)
-        for (int v = 0; v < VECTORS; v++)
+        for (int v = 0; v < vectors; v++)
             locations[j / terms->repeats][v] += delta[terms->first + j][v];
     Layer transposed = {count, terms->dense, IDENTITY, terms->coefficients, -1};
-    layer_gradient(&transposed, in, locations, sums);
+    layer_gradient(&transposed, in, locations, sums, vectors);
     for (int64_t k = 0; k < terms->look_ups; k++) {
         const float *restrict values = (const float *)in[terms->dense + terms->look_ups + k];
         look_up(terms, in[terms->dense + k], places);
         for (int64_t l = 0; l < count; l++) {
             const float *restrict location = (const float *)locations[l];
             float *restrict totals = gradient + terms->coefficients + l;
-            for (int row = 0; row < TILE; row++) totals[places[row]] += values[row] * location[row];
+            for (int row = 0; row < vectors * LANES; row++)
+                totals[places[row]] += values[row] * location[row];
         }
     }
 }
