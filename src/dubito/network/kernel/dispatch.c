@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "kernel.h"
 
@@ -59,6 +60,7 @@ static void *drain(void *shared) {
     void *scratch;
     if (posix_memalign(&scratch, WIDEST * sizeof(float), bytes)) return NULL;
 
+    memset(scratch, 0, bytes);
     uint64_t mode = float_mode();
     set_float_mode(mode | FLUSH_DENORMALS);
     for (int64_t chain; (chain = queue->next_chain++) < queue->job->chains;)

@@ -146,7 +146,9 @@ typedef struct {
     const double *offsets; /* added to the logits */
 } Classes;
 
-/* A task does one chain's share of a job, in scratch memory that belongs to its thread. */
+/* A task does one chain's share of a job, in scratch memory that belongs to its thread. That
+ * memory starts as zeros.
+ */
 typedef void Task(const Job *job, const void *arguments, int64_t chain, float *scratch);
 
 enum { OUTPUTS, GRADIENTS, ADAM, MCLMC, NOISE, NUTS, LANGEVIN, NUMBERS, CLASSES, TASKS };

@@ -2,7 +2,8 @@
  *
  * Scratch memory holds, in this order: for each layer its values and its derivatives; with terms,
  * their locations, and the weights with their multipliers and scales; one column per output for
- * the likelihood's derivative; and a vector of partial sums per dense parameter.
+ * the likelihood's derivative; and a vector of partial sums per dense parameter. Those
+ * sums are 0 before and after each gradient.
  */
 
 INLINE int64_t tiles(const Job *job) { return (job->rows + TILE - 1) / TILE; }
@@ -122,7 +123,6 @@ static double log_density_at(const Job *job, int64_t chain, int64_t step, const 
     vec *sums = (vec *)(delta + last_width(job));
     const float *weights = weights_at(job, position, scratch);
     int64_t dense = dense_size(job);
-    memset(sums, 0, dense * sizeof(vec));
     memset(gradient + dense, 0, (job->size - dense) * sizeof(float));
 
     double value = 0;
@@ -149,8 +149,8 @@ static double log_density_at(const Job *job, int64_t chain, int64_t step, const 
     double whole = job->likelihood_scale * (job->batches ? (double)tiles(job) / count : 1);
     float scale = whole;
     int64_t i = 0;
-    for (; i + LANES <= dense; i += LANES) *(vec *)(gradient + i) = scale * lane_sums(sums + i);
-    for (; i < dense; i++) gradient[i] = scale * lane_sum(sums[i]);
+    for (; i + LANES <= dense; i += LANES) *(vec *)(gradient + i) = scale * taken_sums(sums + i);
+    for (; i < dense; i++) gradient[i] = scale * lane_sum(sums[i]), sums[i] = (vec){0};
     for (; i < job->size; i++) gradient[i] *= scale;
     if (job->terms) pull_back_scales(job->terms, weights + padded(job->size + 1), weights, gradient);
     return whole * value + (job->prior_precision ? add_prior(job, position, gradient) : 0);

@@ -35,10 +35,12 @@ static void draw_normal(const uint32_t *seed, int64_t draw, float *values, int64
         threefry(seed, &a, &b);
         vec radius = square_root(-2.0f * logarithm(uniform(a)));
         /* Taylor series over half a turn; a spare bit mirrors it onto the other half. */
-        vec angle = (uniform(b) - 0.5f) * 3.14159265f, sine = splat(1.0f), cosine = splat(1.0f);
+        vec angle = (uniform(b) - 0.5f) * 3.14159265f, square = -angle * angle;
+        float coefficient = 1.0f / 6227020800.0f; /* 1/13! */
+        vec sine = splat(coefficient), cosine = splat(coefficient *= 13);
         UNROLL for (int k = 12; k > 0; k -= 2) {
-            sine = 1.0f - sine * (angle * angle * (1.0f / (k * (k + 1))));
-            cosine = 1.0f - cosine * (angle * angle * (1.0f / (k * (k - 1))));
+            sine = sine * square + (coefficient *= k);
+            cosine = cosine * square + (coefficient *= k - 1);
         }
         *(vec *)(values + i) = radius * sine * angle;
         *(vec *)(values + half + i) = (vec)((uvec)(radius * cosine) ^ (b << 31));

@@ -222,7 +222,8 @@ static dvec latent_quantile(const Part *parts, int64_t count, int64_t draws, dou
         dvec correction = 0.5 * newton * (slope / density - rate), middle = 0.5 * (low + high);
         dvec step = newton / d_clamp(1 + correction, 0.5, 2), next = value + step;
         dmask is_trusted = (low <= next) & (next <= high) & (d_abs(step) < last_step);
-        dmask is_near = (d_abs(miss) < QUANTILE_TOLERANCE) & (d_abs(correction) < CORRECTION_TOLERANCE);
+        dmask is_near = d_abs(miss) < QUANTILE_TOLERANCE;
+        is_near &= d_abs(correction) < CORRECTION_TOLERANCE;
         next = d_choose(is_open, d_choose(is_trusted, next, middle), value);
         is_open &= ~(is_trusted & is_near) & (low < middle) & (middle < high);
         last_step = 0.9 * d_abs(next - value), value = next;

@@ -52,7 +52,8 @@ static void add_terms(const Terms *terms, const float *weights, const Column *in
     const float *coefficients = weights + terms->coefficients;
     int64_t count = terms->locations;
     int32_t places[TILE];
-    product(IDENTITY, coefficients, 1, count, NULL, in, terms->dense, NULL, locations, count, vectors);
+    product(IDENTITY, coefficients, 1, count, NULL, in, terms->dense, NULL, locations, count,
+            vectors);
     for (int64_t k = 0; k < terms->look_ups; k++) {
         const float *restrict values = (const float *)in[terms->dense + terms->look_ups + k];
         look_up(terms, in[terms->dense + k], places);

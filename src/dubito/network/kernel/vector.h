@@ -57,10 +57,12 @@ INLINE float lane_sum(vec x) {
 #define ALTERNATE(a, b, k) __builtin_shuffle(a, b, (ivec){EVERY_SECOND(k)})
 #endif
 
-/* The `lane_sum` of each of LANES vectors, as one vector. Each round adds neighbouring lanes. */
-INLINE vec lane_sums(const vec *x) {
+/* Returns the `lane_sum` of each of LANES vectors as one vector, and leaves them 0. Each round adds
+ * neighbouring lanes.
+ */
+INLINE vec taken_sums(vec *x) {
     vec sums[LANES];
-    UNROLL for (int i = 0; i < LANES; i++) sums[i] = x[i];
+    UNROLL for (int i = 0; i < LANES; i++) sums[i] = x[i], x[i] = (vec){0};
     UNROLL for (int count = LANES / 2; count; count /= 2)
         UNROLL for (int i = 0; i < count; i++)
             sums[i] = ALTERNATE(sums[2 * i], sums[2 * i + 1], 0) +
