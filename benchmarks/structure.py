@@ -222,23 +222,8 @@ def detection(options):
     )
 
 
-def independent(options):
-    heading("Table", "Found", "Dubito", "CatBoost")
-    for name in real_tables.NUMBERS | real_tables.CLASSES:
-        if name == "leaf_id_flavia":  # CatBoost takes over ten minutes on its 32 classes.
-            continue
-        train, test = real_tables.at_random(real_tables.load(name, 6000))
-        model, kind = fit(train), "numbers" if name in real_tables.NUMBERS else "classes"
-        scores = db.evaluate(model, test), catboost(options, train, test, kind)
-        row(
-            name,
-            " and ".join(filter(None, found(model.encoding))),
-            *(f"{s['nll']:.3f}" for s in scores),
-        )
-
-
 def main():
-    parts = {part.__name__: part for part in (series, groups, labels, few, detection, independent)}
+    parts = {part.__name__: part for part in (series, groups, labels, few, detection)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--peer-python", help="one that has boosting_peers.txt")

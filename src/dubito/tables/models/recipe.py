@@ -39,8 +39,8 @@ _EFFORTS = {"quick": (0.25, 0.1), "normal": (1.0, 0.1), "thorough": (4.0, 0.01)}
 #: The gain on unseen rows is then about half of that, or less.
 _SETTLED_NATS = 0.01
 #: Chains on few rows can rest on a plateau, so they go on while steps × rows × weights is below
-#: this. Stopping sooner would save only tenths of a second.
-_CHEAP_WORK = 1.5e8
+#: this, for up to so many steps. Stopping sooner would save only tenths of a second.
+_CHEAP_WORK, _CHEAP_STEPS = 1.5e8, 1600
 _LEARNING_RATE = 0.01
 #: For the other full-batch samplers: about how many steps of MCLMC one of theirs costs.
 _STEP_COSTS = {"nuts": 64, "hmc": 64, "slice": 8}
@@ -199,7 +199,8 @@ class Recipe:
         if self.name != "mclmc":
             return None
         share, energy_variance = _EFFORTS[self.effort]
-        first, least = round(TUNING_DRAWS * max(1, share)), round(share * _CHEAP_WORK / self.work)
+        first = round(TUNING_DRAWS * max(1, share))
+        least = round(share * min(_CHEAP_STEPS, _CHEAP_WORK / self.work))
         return Rounds(energy_variance, first, least, round(0.7 * self.steps), _SETTLED_NATS / share)
 
     def draws_for(self, information: float) -> int:
