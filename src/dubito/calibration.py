@@ -3,7 +3,7 @@
 import math
 import warnings
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar, cast
 
 from torch import Tensor
 
@@ -11,8 +11,10 @@ from dubito.checks import Check, judge, updated, warn_about
 from dubito.data import Shard
 from dubito.diagnostics import held_out_checks
 from dubito.errors import InputError, TrustWarning
-from dubito.posterior import Posterior, as_posterior
+from dubito.posterior import Posterior, with_data
 from dubito.predictive import Adjustment, Conformal, Predictive, Temperature
+
+Calibrated = TypeVar("Calibrated")
 
 #: With fewer values, there is no finite 95% conformal interval, and a temperature is noisy.
 _MIN_CONFORMAL_VALUES, _MIN_TEMPERATURE_VALUES = 19, 50
@@ -23,8 +25,8 @@ _OUTDATED = (*held_out_checks.NAMES, "conformal")
 
 
 def calibrate(
-    posterior: Posterior, data: Any, *, method: Literal["conformal", "temperature"] = "conformal"
-) -> Posterior:
+    posterior: Calibrated, data: Any, *, method: Literal["conformal", "temperature"] = "conformal"
+) -> Calibrated:
     """Return a new posterior with the same draws, whose predictions are calibrated on `data`.
 
     `data` must have had no part in training or tuning. Split conformal prediction covers at level
@@ -33,6 +35,7 @@ def calibrate(
     softmax(log p / T) (Guo et al. 2017, https://arxiv.org/abs/1706.04599).
 
     Args:
+        posterior: Or a fitted estimator, whose data are `(X, y)`. The result is then an estimator.
         method: "conformal" changes only `interval` and `prediction_set`, which then hold at least
             their level on average, however wrong the model. "temperature" scales the logarithms
             of the probabilities, or for numbers the noise, to the least NLL.
@@ -48,7 +51,19 @@ def calibrate(
         raise InputError(f'method is {method!r}. Choose "conformal" or "temperature".')
     if isinstance(data, Shard):
         raise InputError("calibrate cannot work on a Shard. Give every process all the rows.")
-    earlier = as_posterior(posterior, "calibrate").adjustments
+    calibrated, new_checks = _calibrated(*with_data(posterior, data, "calibrate"), method)
+    warn_about(new_checks)
+    holder: Any = posterior
+    return (
+        cast(Calibrated, calibrated)
+        if isinstance(holder, Posterior)
+        else holder.with_posterior(calibrated)
+    )
+
+
+def _calibrated(posterior: Posterior, data: Any, method: str) -> tuple[Posterior, list[Check]]:
+    """Return the calibrated posterior, and its checks on these rows."""
+    earlier = posterior.adjustments
     temperatures = tuple(step for step in earlier if isinstance(step, Temperature))
     if method == "temperature" and len(temperatures) < len(earlier):
         raise InputError("a temperature would void the conformal guarantee. Scale first.")
@@ -73,9 +88,8 @@ def calibrate(
     alternative = "temperature" if method == "conformal" else "conformal"
     new_checks = [*held_out_checks.of(values, None, f'Try method="{alternative}".'), check]
     new_checks = [c for c in new_checks if c.name != "width" or method == "temperature"]
-    warn_about(new_checks)
     checks = [check for check in posterior.checks if check.name not in _OUTDATED]
-    return replace(posterior, checks=updated(checks, new_checks))
+    return replace(posterior, checks=updated(checks, new_checks)), new_checks
 
 
 def _best_temperature(posterior: Posterior, data: Any) -> tuple[Temperature, Check, int]:

@@ -1,8 +1,9 @@
 """A check gives a verdict on one aspect of a posterior."""
 
+import re
 import warnings
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from dubito.errors import TrustWarning
@@ -24,6 +25,14 @@ class Check(Registered):
     value: float
     verdict: Verdict
     advice: str
+
+    @property
+    def output(self) -> int | None:
+        """Return the index of the output that the advice names, if it is about one of several."""
+        return int(match[1]) if (match := re.match(r"Output (\d+): ", self.advice)) else None
+
+    def of_output(self, index: int) -> "Check":
+        return replace(self, advice=f"Output {index}: {self.advice}")
 
     def __str__(self) -> str:
         return f"{self.verdict:<5} {self.advice}"
@@ -47,12 +56,12 @@ def roughly(value: float) -> str:
 
 
 def worst_of_each(checks: Iterable[Check]) -> tuple[Check, ...]:
-    """Return one check per name: the first of those with the gravest verdict."""
-    worst: dict[str, Check] = {}
+    """Return one check per name and output: the first of those with the gravest verdict."""
+    worst: dict[tuple[str, int | None], Check] = {}
     for check in checks:
-        current = worst.setdefault(check.name, check)
+        current = worst.setdefault(key := (check.name, check.output), check)
         if _SEVERITY.index(check.verdict) > _SEVERITY.index(current.verdict):
-            worst[check.name] = check
+            worst[key] = check
     return tuple(worst.values())
 
 

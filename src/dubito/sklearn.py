@@ -62,6 +62,34 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         columns = self._columns(X, fitting=False)
         return self.posterior_.predict(columns)
 
+    def predict_frame(self, X: Any, **options: Any) -> Any:
+        """Return the columns of X with those that `dubito predict` adds.
+
+        The options are those of `TablePosterior.predict_frame`.
+        """
+        columns = self._columns(X, fitting=False)
+        is_named = hasattr(X, "columns") and list(columns) == list(map(str, X.columns))
+        return self.posterior_.predict_frame(X if is_named else columns, **options)
+
+    def posterior_for(self, data: Any) -> tuple[TablePosterior, Any]:
+        """Return the posterior, and a pair `(X, y)` as the table that it takes."""
+        check_is_fitted(self)
+        if isinstance(data, tuple | list) and len(data) == 2:
+            columns, targets = self._columns(data[0], fitting=False), _one_column(data[1], None)
+            check_consistent_length(next(iter(columns.values())), targets)
+            is_classes = self.posterior_.classes is not None
+            data = columns | {
+                self.posterior_.encoding.outcome.name: targets.astype(str)
+                if is_classes
+                else targets
+            }
+        return self.posterior_, data
+
+    def with_posterior(self, posterior: TablePosterior) -> Self:
+        other = type(self).__new__(type(self))
+        vars(other).update(vars(self), posterior_=posterior, checks_=posterior.checks)
+        return other
+
     def unfamiliar(self, X: Any) -> NDArray[np.bool_]:
         """Return a mask `(rows,)` of the rows that are unlike the training data."""
         columns = self._columns(X, fitting=False)

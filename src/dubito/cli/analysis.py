@@ -1,16 +1,22 @@
 """These subcommands compare, explain and suggest."""
 
 import sys
+from collections.abc import Sequence
 from dataclasses import asdict
 from json import dumps
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from cyclopts import Parameter
 
 from dubito.cli import files, options
 from dubito.cli.options import HERE, NO_FLAGS, Columns, DataPath, ReadingFlags, Switch, Workers
 from dubito.errors import InputError
 from dubito.settings import whole_number
 from dubito.storage.files import replacing
+
+if TYPE_CHECKING:
+    from dubito.tables.encoding import Encoding
 
 
 def compare(
@@ -116,11 +122,13 @@ def report(
 
 def suggest(
     model: Path,
-    candidates: DataPath,
+    candidates: Annotated[Path | None, Parameter(allow_leading_hyphen=True)] = None,
     /,
     *,
     goal: Literal["learn", "max", "min"] = "learn",
     count: int = 10,
+    bounds: Columns = (),
+    pending: Path | None = None,
     rule: Literal["improvement", "thompson"] = "improvement",
     best: float | None = None,
     label: str | None = None,
@@ -129,18 +137,21 @@ def suggest(
     device: str = "cpu",
     flags: ReadingFlags = NO_FLAGS,
 ) -> None:
-    """Write the candidates to label or to try next, the most urgent first.
+    """Write the rows to label or to try next, the most urgent first.
 
     Args:
         model: A file written by dubito fit.
-        candidates: A table with the model's input columns.
+        candidates: A table with the model's input columns. Without one, it searches for rows.
         goal: Learn takes the rows whose targets would teach most; max and min seek the best target.
         count: How many rows.
+        bounds: For a search: COLUMN=LOW:HIGH, or COLUMN=VALUE to hold it. Repeat it for more. Each
+            other input keeps to its training range.
+        pending: A table of runs that have started and have no result yet.
         rule: For max and min: by expected improvement, or the best under a random draw each.
         best: The value to beat. By default the best prediction, up to the best training value.
         label: For max and min of a class: the one whose chance counts.
         out: As for dubito predict.
-        seed: Of the draws for thompson.
+        seed: Of the search, and of the draws for thompson.
         device: Such as cuda.
     """
     from dubito.cli import printing
@@ -150,16 +161,41 @@ def suggest(
     whole_number("--count", count, at_least=1)
     if goal == "learn" and (best is not None or label is not None or rule != "improvement"):
         raise InputError("--best, --label and --rule are for --goal max or --goal min.")
+    if bounds and candidates is not None:
+        raise InputError("--bounds are for a search with no candidates. Give one or the other.")
     if out is not None:
-        files.require_safe_output(out, model, candidates)
+        files.require_safe_output(out, model, *filter(None, (candidates, pending)))
         writing.require_format(out)
     posterior = files.table_model(model, device)
-    table = posterior.read(candidates, flags.options())
-    output = [suggesting.suggest(posterior, table, count, goal, rule, best, label, seed)]
-    printing.notes(table.notices)
+    table, runs = (path and posterior.read(path, flags.options()) for path in (candidates, pending))
+    waiting = None if runs is None else posterior.encoding.values(runs)
+    request = suggesting.Request(count, goal, rule, best, label, waiting, seed)
+    if table is None:
+        output = [request.within(posterior, _parsed(bounds, posterior.encoding))]
+    else:
+        output = [request.among(posterior, table)]
+    printing.notes([notice for read in (table, runs) if read for notice in read.notices])
     if out is None:
         writing.write(output, sys.stdout.buffer, None, posterior.encoding.formats)
     else:
         with replacing(out) as file:
             writing.write(output, file, out, posterior.encoding.formats)
     printing.doubts(posterior.checks)
+
+
+def _parsed(bounds: Sequence[str], encoding: "Encoding") -> dict[str, str | tuple[str, str]]:
+    """Split each COLUMN=LOW:HIGH. A label or a time may itself have colons."""
+    from dubito.tables.encoding import CategoryFeature
+    from dubito.tables.table import key_of
+
+    labelled = {key_of(f.name) for f in encoding.features if isinstance(f, CategoryFeature)}
+    parsed: dict[str, str | tuple[str, str]] = {}
+    for text in bounds:
+        if "=" not in text:
+            raise InputError(f"--bounds is {text!r}. Write COLUMN=LOW:HIGH, as in speed=10:25.")
+        name, _, value = text.rpartition("=")
+        parts = value.split(":")
+        is_pair = len(parts) % 2 == 0 and key_of(name) not in labelled
+        half = len(parts) // 2
+        parsed[name] = (":".join(parts[:half]), ":".join(parts[half:])) if is_pair else value
+    return parsed

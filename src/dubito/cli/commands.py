@@ -3,16 +3,18 @@
 import sys
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from json import dumps
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from cyclopts import Parameter
 
 from dubito.cli import files, options
 from dubito.cli.options import HERE, NO_FLAGS, Columns, DataPath, ReadingFlags, Switch, Workers
 from dubito.errors import InputError, TrustWarning
-from dubito.settings import real_number, whole_number
+from dubito.settings import whole_number
 from dubito.storage.files import replacing
 
 
@@ -122,6 +124,12 @@ def predict(
     *,
     out: Path | None = None,
     level: float = 0.95,
+    quantiles: str | None = None,
+    above: Annotated[float | None, Parameter(allow_leading_hyphen=True)] = None,
+    total: Switch = False,
+    by: Columns = (),
+    positive: str | None = None,
+    cost: str | None = None,
     device: str = "cpu",
     flags: ReadingFlags = NO_FLAGS,
 ) -> None:
@@ -132,46 +140,67 @@ def predict(
         data: A table with the model's input columns, in any order.
         out: A .csv, .tsv, .xlsx, .parquet or .jsonl file. By default, CSV on standard output.
         level: The probability that the interval from lower to upper holds.
+        quantiles: Levels such as 0.1,0.9, each of which adds a column such as q_0.1.
+        above: Add p_above, the chance that the target exceeds this value.
+        total: Write one row, for the sum of the rows' targets.
+        by: With --total, write a row for each value of this column. Repeat it for more.
+        positive: The class that --cost is about, or whose rows --total counts.
+        cost: MISS:FALSE_ALARM, such as 10:1. It adds the decision that is expected to cost least.
         device: Such as cuda.
     """
     from dubito.cli import printing
     from dubito.runtime import Run
     from dubito.tables import answers
     from dubito.tables.io import writing
+    from dubito.tables.questions import Questions
 
-    real_number("--level", level, above=0, below=1)
     if out is not None:
         files.require_safe_output(out, model, data)
         writing.require_format(out)
     posterior, rows, unfamiliar = files.table_model(model, device), 0, 0
-    encoding = posterior.encoding
+    encoding, asked = posterior.encoding, {"above": above, "positive": positive, "cost": cost}
+    questions = Questions.of(
+        posterior.classes, level=level, quantiles=quantiles, total=total, by=by, **asked
+    )
     with posterior.opened(data, flags.options()) as tables:
         # A first pass, so that a bad cell stops it before any output.
         for table in map(encoding.matched, tables):
             rows += len(encoding.values(table))
         printing.notes(table.notices)
-        run = Run(progress=None if out or not sys.stdout.isatty() else False)
+        run = Run(progress=None if out or total or not sys.stdout.isatty() else False)
 
         def pieces() -> Iterator[Any]:
             nonlocal unfamiliar
             with run.stage("Predicting", rows) as progress:
                 for piece in map(encoding.matched, tables):
-                    yield (answered := answers.with_predictions(posterior, piece, level))
+                    yield (answered := answers.with_predictions(posterior, piece, questions))
                     unfamiliar += int(answered.cells.to_series(-1).sum())
                     progress(len(piece))
 
+        output: Iterable[Any] = pieces()
+        added = 10 + len(posterior.classes or getattr(encoding.outcome, "grades", ()))
+        shape = rows, len(table.names) + added + len(questions.quantiles)
+        if total:
+            with run.stage("Summing", rows) as progress:
+                sums, _ = answers.summed(
+                    posterior, map(encoding.matched, tables), questions, progress
+                )
+            output, shape, unfamiliar = (
+                [sums],
+                sums.cells.shape,
+                int(sums.cells.to_series(-1).sum()),
+            )
         if out is None:
-            writing.write(pieces(), sys.stdout.buffer, None, encoding.formats)
+            writing.write(output, sys.stdout.buffer, None, encoding.formats)
         else:
-            added = 8 + len(posterior.classes or getattr(encoding.outcome, "grades", ()))
-            writing.require_format(out, rows, len(table.names) + added)
+            writing.require_format(out, *shape)
             with replacing(out) as file:
-                writing.write(pieces(), file, out, encoding.formats)
+                writing.write(output, file, out, encoding.formats)
     printing.doubts(posterior.checks)
     if unfamiliar:
         printing.note(
             f"{unfamiliar:,} of {rows:,} rows are unlike the training data, "
-            'and are marked in the column "unfamiliar".'
+            f'and are {"counted" if total else "marked"} in the column "unfamiliar".'
         )
 
 
@@ -251,4 +280,4 @@ def evaluate(
         print(dumps(summary))
     else:
         title = f"Scores on {scored:,} rows of {table.name}"
-        printing.scores(title, summary, spaced=False)
+        printing.scores(title, summary)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from dubito.checks import Check
 from dubito.errors import TrustWarning
 from dubito.network.kernel import library
+from dubito.predictive import guessing
 from dubito.tables.encoding import (
     CategoryFeature,
     ClassOutcome,
@@ -46,6 +47,8 @@ _MEANINGS = {
     "accuracy": "share predicted correctly",
     "brier": "squared error of the probabilities, from 0 to 2",
     "ece": "gap between confidence and accuracy",
+    "auroc": "chance of putting two rows of different classes in order",
+    "average_precision": "share of real cases among the rows ranked as high as one",
 }
 
 
@@ -114,16 +117,11 @@ def fit_as_text(model: TablePosterior) -> None:
     print(f"engine: {model.engine}")
     count = len(model.held_out.scored[model.scored_on].lines)
     title = _TITLES[model.scored_on].format(count)
-    if not model.other_scores:
-        scores(title, model.scores)
-    else:
-        columns = {model.scored_on: model.scores, **model.other_scores}
-        print(f"\n{title}\n{'':<12}" + "".join(f" {kind:>10}" for kind in columns))
-        for name in model.scores:
-            numbers = "".join(f" {_number(values[name]):>10}" for values in columns.values())
-            print(f"  {name:<10}{numbers}  {_MEANINGS[name]}")
-        if "shuffled" in columns:
-            print("  Shuffled scores hold only for rows from the times and groups in this table.")
+    guessed = guessing.scores(model.held_out.scored[model.scored_on].values)
+    first = model.scored_on if model.other_scores else "model"
+    _score_table(f"\n{title}", {first: model.scores, "guessing": guessed, **model.other_scores})
+    if "shuffled" in model.other_scores:
+        print("  Shuffled scores hold only for rows from the times and groups in this table.")
     checks(model.checks)
 
 
@@ -137,10 +135,21 @@ def fit_as_json(model: TablePosterior) -> None:
     doubts(model.checks)
 
 
-def scores(title: str, values: Mapping[str, float], *, spaced: bool = True) -> None:
-    print("\n" * spaced + title)
-    for name, value in values.items():
-        print(f"  {name:<10} {_number(value):>9}  {_MEANINGS[name]}")
+def scores(title: str, values: Mapping[str, float]) -> None:
+    _score_table(title, {"model": values})
+
+
+def _score_table(title: str, columns: Mapping[str, Mapping[str, float]]) -> None:
+    """Print the first column's scores, with each other column's beside them."""
+    columns = {heading: values for heading, values in columns.items() if values}
+    names = list(next(iter(columns.values())))
+    width = max(10, *map(len, names))
+    print(title)
+    if len(columns) > 1:
+        print(" " * (2 + width) + "".join(f" {heading:>10}" for heading in columns))
+    for name in names:
+        cells = (_number(values[name]) if name in values else "" for values in columns.values())
+        print(f"  {name:<{width}}{''.join(f' {cell:>10}' for cell in cells)}  {_MEANINGS[name]}")
 
 
 def checks(results: Sequence[Check]) -> None:

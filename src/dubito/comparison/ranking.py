@@ -11,7 +11,7 @@ from dubito.diagnostics.held_out_checks import standard_error
 from dubito.errors import FitError, InputError, summarise
 from dubito.inference.ranking import Entry
 from dubito.plots import style
-from dubito.posterior import NetworkPosterior, Posterior
+from dubito.posterior import Posterior
 from dubito.predictive import Pointwise, scores
 from dubito.runtime import Run
 
@@ -63,7 +63,8 @@ class Comparison:
             return f"{first.name} predicts best." if others else f"Only {first.name} ran."
         fastest = min([first, *tied], key=lambda entry: entry.seconds)
         names = ", ".join(entry.name for entry in (first, *tied[:-1]))
-        return f"A tie between {names} and {tied[-1].name}; {fastest.name} is the fastest of them."
+        speed = f"; {fastest.name} is the fastest of them" * bool(fastest.seconds)
+        return f"A tie between {names} and {tied[-1].name}{speed}."
 
     def plot(self, ax: "style.Axes | None" = None) -> "style.Axes":
         """Plot how far each method's NLL is behind the best, with two standard errors."""
@@ -83,7 +84,10 @@ class Comparison:
         for rank, entry in enumerate(self.entries):
             behind = f"{entry.behind:.3f} ± {entry.standard_error:.3f}" + " (tie)" * entry.is_tied
             doubts = ", ".join(check.name for check in entry.doubts)
-            nll, seconds = f"{entry.scores['nll']:.3f}", f"{entry.seconds:.1f}"
+            nll, seconds = (
+                f"{entry.scores['nll']:.3f}",
+                f"{entry.seconds:.1f}" * bool(entry.seconds),
+            )
             others = [f"{entry.scores[name]:#.3g}".rstrip(".") for name in shown]
             warning = doubts and f"warned of {doubts}"
             rows.append([entry.name, nll, behind if rank else "", *others, seconds, warning])
@@ -106,11 +110,13 @@ def ranked(
     if not results:
         errors = (f"{name}: {error}" for name, error in failures.items())
         raise FitError(" ".join(["every method failed.", *errors]))
+    if len({result.values["nll"].shape for result in results.values()}) > 1:
+        raise InputError("the posteriors score different targets among the test rows.")
     order = sorted(results, key=lambda name: results[name].values["nll"].mean().item())
     best = results[order[0]].values
     entries = tuple(_entry(name, results[name], best) for name in order)
     inners = {name: inner(result.posterior) for name, result in results.items()}
-    members = {name: p for name, p in inners.items() if isinstance(p, NetworkPosterior)}
+    members = stacking.stackable(inners, order)
     if len(members) < 2:
         return Comparison(entries, failures, {}, None, None)
     log_densities = -torch.stack([results[name].values["nll"] for name in members], dim=1)

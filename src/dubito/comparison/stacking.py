@@ -8,8 +8,10 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor
 
 from dubito.checks import Check, worst_of_each
-from dubito.posterior import NetworkPosterior
+from dubito.likelihoods import Bernoulli, Categorical, Gaussian, Likelihood
+from dubito.posterior import NetworkPosterior, Posterior
 from dubito.posterior.stacked import StackedPosterior
+from dubito.predictive import Temperature
 
 #: More draws resolve smaller weights, and more folds give a less biased score. Both cost time.
 _DRAWS, _FOLDS = 400, 5
@@ -47,6 +49,30 @@ def held_out_log_density(log_densities: Tensor, rows: Tensor) -> Tensor:
             log_shares = shares.clamp_min(0.5 / _DRAWS).log()
             result[in_fold] = (log_densities[in_fold] + log_shares).logsumexp(1)
     return result
+
+
+def stackable(
+    posteriors: Mapping[str, Posterior], order: Sequence[str]
+) -> dict[str, NetworkPosterior]:
+    """Return the networks whose draws are of one kind with those of the best, which comes first."""
+    kinds = {name: kind for name in order if (kind := _kind_of_draws(posteriors[name]))}
+    best = next(iter(kinds.values()), None)
+    return {
+        name: posterior
+        for name, posterior in posteriors.items()
+        if isinstance(posterior, NetworkPosterior) and best and kinds.get(name) == best
+    }
+
+
+def _kind_of_draws(posterior: Posterior) -> tuple[Likelihood, int] | None:
+    """Return the likelihood and the count of its noise levels, if calibration left those as they are."""
+    if not isinstance(posterior, NetworkPosterior):
+        return None
+    likelihood, levels = posterior.likelihood, posterior.draws.log_noise.shape[1]
+    is_plain = type(likelihood) is Bernoulli or (type(likelihood) is Gaussian and levels > 0)
+    is_plain = is_plain or (type(likelihood) is Categorical and likelihood.class_dim in (-1, 1))
+    is_tempered = any(isinstance(step, Temperature) for step in posterior.adjustments)
+    return (likelihood, levels) if is_plain or not is_tempered else None
 
 
 def stack(members: Mapping[str, NetworkPosterior], shares: Sequence[float]) -> StackedPosterior:

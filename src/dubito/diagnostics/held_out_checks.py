@@ -1,6 +1,7 @@
 """This module checks predictions for rows that the posterior has never seen."""
 
 import math
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dubito.checks import Check, judge, roughly
-from dubito.predictive import Pointwise, scores
+from dubito.predictive import Pointwise, guessing, scores
 from dubito.predictive.scores import COVERAGE_LEVEL
 
 #: Smaller misses, in probability or in nats, are not worth a warning however many rows prove them.
@@ -23,6 +24,8 @@ _MAX_WIDTH = 10
 _MAX_ROW_GAIN = 1.0
 #: The concordance takes all pairs of at most so many rows.
 _MAX_PAIRED = 3000
+#: So many outputs are each listed. Of more, only the first ones that draw a doubt are.
+MAX_OUTPUTS = 8
 NAMES = ("skill", "coverage", "calibration", "width", "point_estimate", "linear_baseline")
 
 
@@ -35,9 +38,21 @@ class Baselines(NamedTuple):
 
 
 def of(values: Pointwise, baselines: Baselines | None, remedy: str) -> list[Check]:
-    """Return all the held-out checks."""
+    """Return all the held-out checks. Several numeric outputs are checked one by one."""
     values = resampled(values)
+    columns = guessing.by_column(values) if "covered" in values else {}
     checks = [*skill(values), calibration(values, remedy), *width(values)]
+    if len(columns) > 1:
+        # With more outputs a miss must be larger, so that chance warns no more often in all.
+        errors = -NormalDist().inv_cdf(NormalDist().cdf(-_STANDARD_ERRORS) / len(columns))
+        parts = {output: scores.of_column(values, places) for output, places in columns.items()}
+        each = [
+            check.of_output(output)
+            for output, part in parts.items()
+            for check in (*skill(part), calibration(part, remedy, errors), *width(part))
+        ]
+        doubts = [check for check in each if check.verdict != "ok"]
+        checks = each if len(columns) <= MAX_OUTPUTS else [*doubts[:MAX_OUTPUTS], *checks]
     return checks + (against_the_point(values, baselines) if baselines else [])
 
 
@@ -103,8 +118,18 @@ def skill(values: Pointwise) -> list[Check]:
             f"{roughly(ratio)} times that of {baseline}."
         )
         ratio = in_ranks
+    elif ratio < 1 and not _is_surely_better(values):
+        finding += " That difference is within its error."
     remedy = "The model found nothing in these inputs that carries over to new rows."
     return [judge("skill", ratio, finding, remedy, warn=ratio >= 1)]
+
+
+def _is_surely_better(values: Pointwise) -> bool:
+    """Tell whether a bounded score or the main one beats guessing by two standard errors."""
+    guessed = guessing.pointwise(values)
+    gains = (guessed[name] - values[name] for name in guessed if name != "correct")
+    scaled = (gain / gain.abs().max().clamp_min(1e-300) for gain in gains)
+    return any(gain.mean() > 2 * standard_error(gain, values["row"]) for gain in scaled)
 
 
 def _skill_in_ranks(values: Pointwise) -> float | None:
@@ -131,7 +156,7 @@ def _skill_in_ranks(values: Pointwise) -> float | None:
     return None if is_chance or error >= constant else math.sqrt(error / constant)
 
 
-def calibration(values: Pointwise, remedy: str) -> Check:
+def calibration(values: Pointwise, remedy: str, errors: float = _STANDARD_ERRORS) -> Check:
     """Check that the model is not overconfident by more than chance explains."""
     count = len(values["nll"])
     if "covered" in values:
@@ -140,7 +165,7 @@ def calibration(values: Pointwise, remedy: str) -> Check:
         if values["row"].max() >= _MIN_ROWS:  # The values of one row tend to miss together.
             error = max(error, standard_error(values["covered"], values["row"]))
         finding = f"95% intervals held {coverage:.0%} of {count:,} unseen values."
-        warn = coverage < COVERAGE_LEVEL - _SLACK - _STANDARD_ERRORS * error
+        warn = coverage < COVERAGE_LEVEL - _SLACK - errors * error
         return judge("coverage", coverage, finding, f"They are too narrow. {remedy}", warn=warn)
     # Even perfect probabilities show some error on a finite sample, so simulate how much.
     confidence, generator = values["confidence"], torch.Generator().manual_seed(0)

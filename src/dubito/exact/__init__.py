@@ -4,6 +4,7 @@ from dubito.exact.covariances import RBF, InfiniteNetwork, Linear, RandomFeature
 from dubito.exact.gp import GaussianProcessPosterior, gaussian_process
 from dubito.exact.linear import LinearPosterior, linear_regression
 from dubito.exact.logistic import LogisticPosterior, logistic_regression
+from dubito.exact.separate import SeparateOutputs
 
 __all__ = [
     "RBF",
@@ -13,6 +14,7 @@ __all__ = [
     "LinearPosterior",
     "LogisticPosterior",
     "RandomFeatures",
+    "SeparateOutputs",
     "gaussian_process",
     "linear_regression",
     "logistic_regression",

@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import torch
@@ -16,6 +16,7 @@ from dubito.exact.arrays import as_table, column_names, normal_noise, training_r
 from dubito.exact.covariances import RBF, CovarianceFunction, RandomFeatures
 from dubito.exact.kernel_evidence import factored, log_evidence, tuned
 from dubito.exact.posterior import DRAWS, ExactPosterior
+from dubito.exact.separate import SeparateOutputs
 from dubito.exact.units import (
     ColumnUnits,
     has_own_units,
@@ -114,6 +115,10 @@ class GaussianProcessPosterior(ExactPosterior):
         targets = self._targets if self._offset is None else self._targets - self._offset
         return factored(matrix, matrix.new_tensor(self.likelihood.noise_sd), targets, self._weights)
 
+    @property
+    def training_inputs(self) -> Tensor:
+        return self._inputs
+
     def coherent(self) -> Self:
         joint = copy.copy(self)  # A copy keeps the Cholesky factor.
         vars(joint).update(_factor=self._factor, _is_joint=True)
@@ -151,7 +156,7 @@ def gaussian_process(
     noise_sd: float | None = None,
     min_noise_sd: float = 0.0,
     weights: Any = None,
-) -> GaussianProcessPosterior:
+) -> GaussianProcessPosterior | SeparateOutputs:
     """Fit y = f(x) + noise, with f ~ GP(0, kernel). Time grows with the cube of the rows.
 
     With C = k(X, X) + σ²I, the posterior of f(x) has the mean k(x, X) C⁻¹y and the variance
@@ -165,7 +170,7 @@ def gaussian_process(
 
     Args:
         inputs: Shape (rows, columns), or (rows,) for one column.
-        targets: Shape (rows,) or (rows, outputs).
+        targets: Shape (rows,) or (rows, outputs). Each output tunes its own settings.
         kernel, noise_sd: Settings left at None maximise the evidence of up to 1,000 rows.
         min_noise_sd: A floor under a noise that is tuned.
         weights: A positive factor on each row's log-likelihood, which divides its noise variance.
@@ -179,6 +184,12 @@ def gaussian_process(
     if not isinstance(kernel, CovarianceFunction):
         raise InputError(f"kernel is {kernel!r}. Give one such as db.exact.RBF().")
     noise_sd = None if noise_sd is None else real_number("noise_sd", noise_sd, above=0)
+    if values[0].numel() > 1 and (noise_sd is None or None in kernel.settings.values()):
+        settings = {"kernel": kernel, "noise_sd": noise_sd, "min_noise_sd": min_noise_sd}
+        fit_one = partial(gaussian_process, table, weights=weights, **settings)  # type: ignore[arg-type]
+        return SeparateOutputs.fit(
+            fit_one, values, _columns=table.shape[1], _names=column_names(inputs)
+        )
     if weights is not None:
         weights = as_tensor(weights, "the weights").to(table)
         if weights.shape != (len(table),) or not (weights.isfinite() & (weights > 0)).all():

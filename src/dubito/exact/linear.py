@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from dubito.errors import InputError
 from dubito.exact.arrays import column_names, normal_noise, training_rows, with_intercept
 from dubito.exact.posterior import DRAWS, ExactPosterior, as_state_dict, collapsed
 from dubito.exact.ridge import SpectralRidge
+from dubito.exact.separate import SeparateOutputs
 from dubito.exact.units import ColumnUnits, has_own_units, is_off_centre, stored_units, units_check
 from dubito.likelihoods import Gaussian
 from dubito.posterior import Outputs
@@ -114,7 +116,7 @@ def linear_regression(
     noise_sd: float | None = None,
     intercept: bool = True,
     min_noise_sd: float = 0.0,
-) -> LinearPosterior:
+) -> LinearPosterior | SeparateOutputs:
     """Fit y = Xθ + noise, with θ ~ N(0, I/λ) and noise of variance σ².
 
     The posterior is N(A⁻¹Xᵀy/σ², A⁻¹) with A = XᵀX/σ² + λI (MacKay 1992,
@@ -127,7 +129,8 @@ def linear_regression(
     Args:
         inputs: Shape (rows, columns), or (rows,) for one column.
         targets: Shape (rows,) or (rows, outputs).
-        prior_precision, noise_sd: Those left at None maximise the evidence.
+        prior_precision, noise_sd: Those left at None maximise the evidence. If the noise is, each
+            output tunes its own.
         intercept: Add a first column of ones, which has the same prior as the others.
         min_noise_sd: A floor under a noise that is tuned.
 
@@ -137,6 +140,12 @@ def linear_regression(
     (tensor([0.2097, 0.7588], dtype=torch.float64), -6.681639)
     """
     table, values = training_rows(inputs, targets)
+    if values[0].numel() > 1 and noise_sd is None:
+        settings = {"prior_precision": prior_precision, "min_noise_sd": min_noise_sd}
+        fit_one = partial(linear_regression, table, intercept=intercept, **settings)  # type: ignore[arg-type]
+        return SeparateOutputs.fit(
+            fit_one, values, _columns=table.shape[1], _names=column_names(inputs)
+        )
     design = with_intercept(table, intercept)
     if not design.shape[1]:
         raise InputError("the inputs have no columns.")

@@ -14,7 +14,7 @@ from torch import Tensor
 from dubito.data import Inputs
 from dubito.errors import FitError, InputError, summarise
 from dubito.posterior import Empirical, LaplaceGaussian, NetworkPosterior, Outputs
-from dubito.posterior.base import Posterior, as_posterior
+from dubito.posterior.base import Posterior, with_data
 from dubito.posterior.stacked import StackedPosterior
 from dubito.predictive import Conformal
 from dubito.predictive.mixture import CLASS_SUMMARIES, NUMBER_SUMMARIES
@@ -53,7 +53,7 @@ class Exported(NamedTuple):
 
 
 def export(
-    posterior: Posterior,
+    posterior: Any,
     path: str | os.PathLike[str],
     example_inputs: Any = None,
     *,
@@ -66,6 +66,7 @@ def export(
     `aleatoric` and `epistemic`, and then `unfamiliar` and `novelty`. This needs `dubito[onnx]`.
 
     Args:
+        posterior: Or a fitted estimator.
         example_inputs: One batch, which fixes all sizes but the rows. A table model needs none.
         draws: Keep only so many draws, for a smaller and faster file.
         data: Unseen rows with targets, on which the cost of that is measured.
@@ -75,7 +76,7 @@ def export(
         raise InputError("exporting needs more packages: pip install 'dubito[onnx]'.")
     from dubito.exporting.graphs import Graph
 
-    posterior, cost = as_posterior(posterior, "export"), None
+    (posterior, data), cost = with_data(posterior, data, "export"), None
     if draws is not None:
         if data is None:
             raise InputError("thinning needs unseen rows with targets, to say what it costs.")

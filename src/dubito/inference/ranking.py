@@ -16,6 +16,7 @@ class Entry:
     Attributes:
         behind: Its NLL minus that of the best method.
         standard_error: The standard error of that paired difference.
+        seconds: The time to fit, which is 0 for a posterior that was fitted already.
         doubts: The checks that warned or failed.
     """
 

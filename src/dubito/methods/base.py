@@ -26,7 +26,7 @@ class Method(Settings, ABC):
     has_evidence: ClassVar[bool] = False
     is_compared_by_default: ClassVar[bool] = False
     remedy: ClassVar[str] = (
-        "Try db.Ensemble() of this method, or db.Laplace(), which tunes on them."
+        "db.calibrate corrects that, and db.compare shows whether another method does better."
     )
 
     @property

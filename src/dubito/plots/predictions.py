@@ -100,6 +100,19 @@ def confusion(
     return ax
 
 
+def gains(
+    rows: Any, cases: Any, *, name: str = "cases", ax: "style.Axes | None" = None
+) -> "style.Axes":
+    """Plot the share of a class's cases that are among the likeliest rows, against those rows' share."""
+    rows, cases = _flat(rows, cases)
+    shares = np.linspace(0, 1, 201)
+    ax = style.axis(ax, "Likeliest rows (%)", f"Share of all {name} among them (%)")
+    ax.plot(100 * shares, 100 * np.interp(shares, rows, cases), label="this model", **style.line(0))
+    ax.plot([0, 100], [0, 100], "--", color=style.INK, linewidth=1, label="guessing")
+    ax.plot(10, 100 * np.interp(0.1, rows, cases), "o", color=style.ORANGE, label="the top tenth")
+    return style.legend(ax, loc="lower right")
+
+
 def uncertainty(
     aleatoric: Any, epistemic: Any, *, unit: str = "", ax: "style.Axes | None" = None
 ) -> "style.Axes":
@@ -109,7 +122,7 @@ def uncertainty(
     """
     aleatoric, epistemic = (_thin(values, _MAX_DOTS) for values in _flat(aleatoric, epistemic))
     unit = unit and f" ({unit})"
-    ax = style.axis(ax, f"Noise in the data{unit}", f"Lack of data{unit}")
+    ax = style.axis(ax, f"Noise in the data{unit}", f"Doubt about the model{unit}")
     ax.plot(aleatoric, epistemic, "o", color=style.BLUE, markersize=3, alpha=0.5, label="a row")
     top = min(aleatoric.max(), 1.2 * epistemic.max())
     ax.plot([0, top], [0, top], "--", color=style.INK, linewidth=1, label="both equal")

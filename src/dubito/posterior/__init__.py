@@ -1,6 +1,6 @@
 """This package holds the result of a fit, and the pipeline by which it predicts."""
 
-from dubito.posterior.base import Posterior, as_posterior
+from dubito.posterior.base import Posterior, as_posterior, with_data
 from dubito.posterior.draws import Draws
 from dubito.posterior.network import NetworkPosterior
 from dubito.posterior.representations.base import Outputs

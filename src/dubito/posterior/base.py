@@ -12,7 +12,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +22,7 @@ from dubito.checks import Check
 from dubito.data import Batch, Data, Inputs, Placement, ProcessGroup, input_batches
 from dubito.errors import InputError
 from dubito.likelihoods import Likelihood
+from dubito.posterior.box import Box
 from dubito.posterior.familiarity import FALSE_ALARMS
 from dubito.posterior.representations.base import NO_DENSITY, Outputs
 from dubito.predictive import Adjustment, Pointwise, Predictive
@@ -288,13 +289,23 @@ class Posterior(Registered, ABC):
 
     def answers(self, arguments: Inputs) -> dict[str, Tensor]:
         """Run the whole pipeline, and return the outputs of the module and of an ONNX file."""
+        inputs, extras = self._encoded(arguments)
+        with self._repeatable(inputs):
+            outputs = self.outputs(inputs)
+            return self.predictive(outputs).summaries() | self.flags(inputs, outputs) | extras
+
+    def differentiable(self, arguments: Inputs) -> Predictive:
+        """Return the distribution that the module summarises, with its gradients."""
+        inputs, _ = self._encoded(arguments)
+        with self._repeatable(inputs):
+            return self.predictive(self.outputs(inputs))
+
+    def _encoded(self, arguments: Inputs) -> tuple[Inputs, dict[str, Tensor]]:
         inputs, extras = self.encode(arguments)
         if not inputs.is_traced:
             inputs = inputs if torch.is_grad_enabled() else inputs.map_tensors(torch.detach)
             inputs.require_finite()
-        with self._repeatable(inputs):
-            outputs = self.outputs(inputs)
-            return self.predictive(outputs).summaries() | self.flags(inputs, outputs) | extras
+        return inputs, extras
 
     @property
     def is_random(self) -> bool:
@@ -317,6 +328,15 @@ class Posterior(Registered, ABC):
     def target_range(self) -> Sequence[float] | None:
         """Return the least and the greatest training target, where those are known."""
         return None
+
+    @property
+    def training_inputs(self) -> Tensor | None:
+        """Return the training rows' inputs, if the posterior holds them."""
+        return None
+
+    def box(self, bounds: Any) -> Box:
+        """Return the inputs that a search within a user's bounds may choose."""
+        return Box.of(bounds)
 
     def has_seen(self, data: Any) -> bool:
         """Tell whether many of these rows are known to be among those that it was fitted to."""
@@ -432,10 +452,29 @@ def rows_within(budget: int, draws: int, outputs_per_row: float) -> int:
     return max(1, int(budget / (max(draws, _SCORING_WIDTH) * max(1, outputs_per_row))))
 
 
+@runtime_checkable
+class HoldsPosterior(Protocol):
+    """An estimator holds a posterior, and takes its rows in forms of its own."""
+
+    def posterior_for(self, data: Any) -> tuple[Posterior, Any]:
+        """Return the posterior, and the data as that takes them."""
+
+    def with_posterior(self, posterior: Posterior) -> Self:
+        """Return a copy that holds another posterior."""
+
+
 def as_posterior(given: Any, function: str) -> Posterior:
-    """Return the argument if it is a posterior, or refuse it in the name of `function`."""
-    if not isinstance(given, Posterior):
-        raise InputError(
-            f"{function} was given a {type(given).__name__}. It needs what fit or load returns."
-        )
-    return given
+    """Return a posterior or an estimator's, and refuse anything else in the name of `function`."""
+    return with_data(given, None, function)[0]
+
+
+def with_data(given: Any, data: Any, function: str) -> tuple[Posterior, Any]:
+    """Return what `as_posterior` does, and the data in a form that it takes."""
+    if isinstance(given, Posterior):
+        return given, data
+    if isinstance(given, HoldsPosterior) and not isinstance(given, type):
+        return given.posterior_for(data)
+    raise InputError(
+        f"{function} was given a {type(given).__name__}. It needs what fit or load returns, or one "
+        "of Dubito's estimators."
+    )

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from dubito.data import Inputs, Placement
+from dubito.likelihoods import Categorical
 from dubito.posterior.base import DerivedPosterior
 from dubito.posterior.network import NetworkPosterior
 from dubito.posterior.representations.base import Outputs
@@ -72,12 +73,20 @@ class StackedPosterior(DerivedPosterior):
             part = (
                 Inputs((inputs.args[0][:, : self.columns[place]],), {}) if self.columns else inputs
             )
-            outputs = member.distribution(member.outputs(part).drawn()).given
+            p = member.predictive(member.outputs(part).drawn())
+            outputs, log_noise = (
+                p.given,
+                member.draws.log_noise if p.log_noise is None else p.log_noise,
+            )
+            if isinstance(p.likelihood, Categorical) and p.likelihood != member.likelihood:
+                # A temperature puts the classes last.
+                axis = getattr(member.likelihood, "class_dim", -1)
+                outputs = outputs.movedim(-1, axis + (axis > 0))
             # By the golden ratio, which no pattern among chains or pairs of draws can match.
             index = (torch.arange(len(outputs)) * (math.sqrt(5) - 1) / 2 % 1).argsort()
             index = index[torch.arange(count) % len(index)]
             draws.append(outputs[index])
-            noises.append(member.draws.log_noise[index // (len(outputs) // len(member.draws))])
+            noises.append(log_noise[index // (len(outputs) // len(member.draws))])
         return Outputs(torch.cat(draws), log_noise=torch.cat(noises))
 
     def coherent(self) -> Self:

@@ -134,7 +134,7 @@ class Predictive:
 
     @cached_property
     def epistemic(self) -> Tensor:
-        """Return what more data would remove: the means' variance, or the mutual information.
+        """Return the doubt about the weights: the means' variance, or the mutual information.
 
         For classes this is H(mean p) - mean H(p) in nats, the BALD score (Houlsby et al. 2011,
         https://arxiv.org/abs/1112.5745).
@@ -158,15 +158,11 @@ class Predictive:
 
     def sample(self, count: int, *, seed: int = 0) -> Tensor:
         """Simulate targets, `(count, rows, ...)`. Each sample uses one draw for all rows."""
-        if self.draw_jointly is not None:
-            return self._joint.sample(count, seed=seed)
-        if self._components is not self.given:
-            return self._without_latent().sample(count, seed=seed)
-        count = whole_number("count", count, at_least=1)
-        with seeded(whole_number("seed", seed, at_least=0), self.device):
-            draws = torch.randint(len(self.given), (count,))
-            samples = self._marginal(self.given[draws], draws).components.sample()
-        return samples.long() if self.is_classes else samples.to(self.dtype)
+        count, seed = (
+            whole_number("count", count, at_least=1),
+            whole_number("seed", seed, at_least=0),
+        )
+        return self.sample_under(count, seed)
 
     # For numbers
 
@@ -280,6 +276,18 @@ class Predictive:
     @cached_property
     def _joint(self) -> "Predictive":
         return self if self.draw_jointly is None else self.draw_jointly()
+
+    def sample_under(self, draws: Tensor | int, seed: int) -> Tensor:
+        """Simulate targets under the draws of these indices, which wrap round, or so many at random."""
+        if self.draw_jointly is not None:
+            return self._joint.sample_under(draws, seed)
+        if self._components is not self.given:
+            return self._without_latent().sample_under(draws, seed)
+        with seeded(seed, self.device):
+            draws = torch.randint(len(self.given), (draws,)) if isinstance(draws, int) else draws
+            draws = draws % len(self.given)
+            samples = self._marginal(self.given[draws], draws).components.sample()
+        return samples.long() if self.is_classes else samples.to(self.dtype)
 
     def losses(self, targets: Tensor, censored: Tensor | None) -> Tensor:
         """Return each target's NLL, which for a censored one is that of all larger values."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from torch.distributions import Categorical, constraints
 from dubito.distributions import ClassMarginal, NumericMarginal
 from dubito.errors import InputError
 from dubito.predictive.mixture import Predictive
+from dubito.predictive.ranking import Ranking
 
 #: Coverage is scored for the interval that `Predictive.interval` gives by default.
 COVERAGE_LEVEL = 0.95
@@ -37,12 +39,14 @@ class Totals:
         count: The number of scored values.
         sums: The sum of each quantity, in units of `_SUM_UNIT`.
         gaps: For classes, the number of right answers less the summed confidence, in each bin.
+        rankings: For two classes, that of each column.
     """
 
     count: int = 0
     weight: float = 0.0
     sums: dict[str, float] = field(default_factory=dict)
     gaps: Tensor = field(default_factory=lambda: torch.zeros(ECE_BINS, device="cpu").double())
+    rankings: dict[int, Ranking] = field(default_factory=dict)
 
     @classmethod
     def of(cls, predictions: Iterable[tuple[Predictive, Tensor]]) -> "Totals":
@@ -64,12 +68,23 @@ class Totals:
         self.merge(Totals(len(weights), weights.sum().item(), sums))
         if "correct" in values:
             self.gaps += _gaps_by_bin(values["confidence"], values["correct"], weights)
+        if "log_odds" in values:
+            for column in values["column"].unique().tolist():
+                is_its = values["column"] == column
+                parts = values["log_odds"], values["target"], weights
+                self._rank(int(column), Ranking.of(*(part[is_its] for part in parts)))
+
+    def _rank(self, column: int, ranking: Ranking) -> None:
+        for part in ranking.parts:
+            self.rankings.setdefault(column, Ranking()).add(part)
 
     def merge(self, other: "Totals") -> None:
         """Count in the elements of other totals."""
         self.count, self.weight = self.count + other.count, self.weight + other.weight
         self.sums |= {name: self.sums.get(name, 0) + total for name, total in other.sums.items()}
         self.gaps += other.gaps
+        for column, ranking in other.rankings.items():
+            self._rank(column, ranking)
 
     def scores(self) -> dict[str, float]:
         """Return the scores that `evaluate` reports."""
@@ -77,12 +92,14 @@ class Totals:
             raise InputError("there is nothing to score: every row has a weight of 0.")
         means = {name: total / (self.weight / _SUM_UNIT) for name, total in self.sums.items()}
         if "correct" in means:
+            ranked = [each for ranking in self.rankings.values() if (each := ranking.scores())]
             return {
                 "nll": means["nll"],
                 "perplexity": math.exp(min(means["nll"], _MAX_LOG_PERPLEXITY)),
                 "accuracy": means["correct"],
                 "brier": means["brier"],
                 "ece": self.gaps.abs().sum().item() / self.weight,
+                **{name: fmean(each[name] for each in ranked) for name in (ranked or [{}])[0]},
             }
         return {
             "nll": means["nll"],
@@ -132,6 +149,13 @@ def summarise(values: Pointwise) -> dict[str, float]:
     return totals.scores()
 
 
+def of_column(values: Pointwise, places: Tensor) -> Pointwise:
+    """Return the values at some places, which are those of one column."""
+    return {name: column[places] for name, column in values.items()} | {
+        "column": 0 * places.double()
+    }
+
+
 def calibration_error(confidence: Tensor, correct: Tensor) -> Tensor:
     """Return the expected calibration error, along the last axis.
 
@@ -161,7 +185,8 @@ def _score_batch(predictive: Predictive, targets: Tensor, extras: Pointwise) -> 
     values = {"nll": nll.reshape(aligned.shape), "target": aligned, **extras}
     if predictive.is_classes:
         columns = predictive.reduce(_class_scores, aligned.long().where(observed, 0))
-        values |= dict(zip(("correct", "confidence", "brier"), columns.unbind(-1), strict=True))
+        names = ("correct", "confidence", "brier", "log_odds")
+        values |= dict(zip(names, columns.unbind(-1), strict=False))
     else:
         columns = predictive.reduce(_number_scores, aligned.double())
         values |= dict(zip(("squared_error", "crps", "variance"), columns.unbind(-1), strict=True))
@@ -196,11 +221,17 @@ def _least_errors(p: Predictive, targets: Tensor, censored: Tensor, crps: Tensor
 
 
 def _class_scores(part: ClassMarginal, labels: Tensor) -> Tensor:
-    """Stack whether the top class is right, its probability and the Brier score on a last axis."""
+    """Stack whether the top class is right, its probability and the Brier score on a last axis.
+
+    Two classes also get the log-odds of the second.
+    """
     probs = part.probs()
     confidence, favourite = probs.max(-1)
     brier = probs.square().sum(-1) - 2 * probs.gather(-1, labels[..., None])[..., 0] + 1
-    return torch.stack([(favourite == labels).to(probs), confidence, brier], dim=-1)
+    columns = [(favourite == labels).to(probs), confidence, brier]
+    if probs.shape[-1] == 2:
+        columns.append(probs.clamp_min(1e-300).log().diff(dim=-1)[..., 0].clamp(-1e3, 1e3))
+    return torch.stack(columns, dim=-1)
 
 
 def _number_scores(part: NumericMarginal, targets: Tensor) -> Tensor:

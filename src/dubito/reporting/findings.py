@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributions import Categorical
 
 from dubito.predictive import Predictive
 from dubito.tables.encoding import CategoryFeature, DateFeature, Encoding, Feature
 from dubito.tables.encoding.columns import ANONYMOUS_ROWS
 
 #: The plots look at so many target elements, and effects average over so many rows, to bound time.
-SHOWN, _BACKGROUND_ROWS = 4000, 64
+SHOWN, BACKGROUND_ROWS = 4000, 64
 #: So many inputs are shuffled, at one prediction each, and the strongest few fit on the page.
 _MAX_SHUFFLED, _MAX_EFFECTS = 200, 6
 #: An effect is traced over so many numbers or labels, at one prediction each.
@@ -75,7 +76,12 @@ class Findings:
 
     def least_certain(self, count: int) -> list[int]:
         """Return the places in `columns` of the most uncertain elements, one for each row."""
-        order = self.columns["total"].argsort(descending=True, stable=True).tolist()
+        totals, outputs = self.columns["total"], self.columns["output"]
+        if "probs" not in self.columns:  # Outputs may have different units.
+            totals = (
+                totals / (outputs.bincount(totals) / outputs.bincount()).clamp_min(1e-300)[outputs]
+            )
+        order = totals.argsort(descending=True, stable=True).tolist()
         first: dict[int, int] = {}
         for place, row in zip(order, self.columns["row"][order].tolist(), strict=True):
             first.setdefault(row, place)
@@ -107,6 +113,8 @@ def _columns(
         columns["weight"] = p.weights
     elements = {name: values[observed].cpu() for name, values in columns.items()}
     rows = rows_before + observed.nonzero()[:, 0].cpu()
+    has_outputs = truth.ndim == 2 and not isinstance(p.prototype.components, Categorical)
+    elements["output"] = observed.nonzero()[:, -1].cpu() * has_outputs
     return elements | {"row": rows, "total": elements["aleatoric"] + elements["epistemic"]}
 
 
@@ -122,7 +130,7 @@ def effects(
     Each point sets the input to one value in all rows, and averages the predictions (Friedman 2001,
     https://doi.org/10.1214/aos/1013203451).
     """
-    inputs = inputs[:: -(-len(inputs) // _BACKGROUND_ROWS)].cpu()
+    inputs = inputs[:: -(-len(inputs) // BACKGROUND_ROWS)].cpu()
 
     def means(rows: Tensor) -> Tensor:
         """Return the mean under each draw, of shape `(draws, rows, classes or 1)`."""

@@ -6,7 +6,7 @@ import math
 import os
 import re
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,9 +18,9 @@ from dubito import plots
 from dubito.checks import Check, worst_of_each
 from dubito.data import Inputs
 from dubito.diagnostics import held_out_checks
-from dubito.posterior import Posterior, as_posterior
-from dubito.predictive import Predictive, scores
-from dubito.reporting import findings, structure, targets
+from dubito.posterior import Posterior, with_data
+from dubito.predictive import Pointwise, Predictive, guessing, scores
+from dubito.reporting import findings, structure, targets, verdict
 from dubito.reporting.findings import Findings
 from dubito.settings import brief
 from dubito.storage.files import as_path, replacing, require_writable
@@ -45,6 +45,8 @@ _KINDS = {NumberFeature: "numbers", DateFeature: "dates", CategoryFeature: "labe
 _DOUBTFUL_ROWS = 8
 #: The page warns below so many targets, since their scores are then largely chance.
 _MIN_TARGETS = 30
+#: A model that picks a rare class for less than this share of its cases is good only for ranking.
+_FEW_PICKED = 0.2
 _QUOTATION = re.compile(r'"(?:[^"\\]|\\.)*"')
 _REMEDY = "Calibrate the model on fresh rows, or fit it again with rows like these."
 
@@ -55,7 +57,9 @@ class Subject:
 
     Attributes:
         sample: For a table model, the rows of `findings`, in their order.
+        values: The scores of all rows.
         rows: How many were scored.
+        fresh: Those of the checks that were made on these rows. The others are from the fit.
         are_seen: Whether they are the training rows.
         history: For a table with a time, the rows that the picture of the series is drawn from.
         scored_on: How the rows differ from those that predicted them, as in `TablePosterior`.
@@ -63,9 +67,10 @@ class Subject:
 
     posterior: Posterior
     findings: Findings
-    scores: Mapping[str, float]
+    values: Pointwise
     rows: int
     checks: Sequence[Check]
+    fresh: Sequence[Check]
     sample: RowSample | None = None
     inputs: Tensor | None = None
     notices: Sequence[str] = ()
@@ -74,10 +79,11 @@ class Subject:
     scored_on: str = "shuffled"
 
 
-def report(posterior: Posterior, data: Any, path: str | os.PathLike[str]) -> None:
+def report(posterior: Any, data: Any, path: str | os.PathLike[str]) -> None:
     """Write one self-contained HTML file on how the posterior does on `data`.
 
     Args:
+        posterior: Or a fitted estimator.
         data: Rows that it has not seen, in any form that `evaluate` takes.
 
     >>> x = torch.randn(100, 1)
@@ -91,8 +97,8 @@ def report(posterior: Posterior, data: Any, path: str | os.PathLike[str]) -> Non
     """
     require_writable(path := as_path(path))
     table, sample, inputs, are_seen, history = None, None, None, False, None
-    if isinstance(as_posterior(posterior, "report"), TablePosterior):
-        assert isinstance(posterior, TablePosterior)
+    posterior, data = with_data(posterior, data, "report")
+    if isinstance(posterior, TablePosterior):
         table = posterior.encoding.labelled(posterior.read(data))
         data = table = table.rows(np.random.default_rng(0).permutation(len(table)))
         are_seen = len(table) > 0 and posterior.has_seen(table)
@@ -103,20 +109,19 @@ def report(posterior: Posterior, data: Any, path: str | os.PathLike[str]) -> Non
     values = scores.pointwise(gathered.noting(posterior.predictions(data)))
     if table is None:
         inputs = _columns_of(posterior, data)
-    checks = [] if are_seen else held_out_checks.of(values, None, _REMEDY)
-    checks += [c for c in posterior.checks if c.name not in {check.name for check in checks}]
+    fresh = [] if are_seen else held_out_checks.of(values, None, _REMEDY)
+    stored = [check for check in posterior.checks if check.name not in {c.name for c in fresh}]
     if isinstance(posterior, TablePosterior) and table:
-        checks[:0] = table_checks.range_of(posterior.encoding.outcome, table)
+        fresh[:0] = table_checks.range_of(posterior.encoding.outcome, table)
     notices = table.notices if table else ()
     rows, count = int(values["row"][-1]) + 1, len(values["row"])
     if count < _MIN_TARGETS:
         advice = f"It takes {_MIN_TARGETS} rows or more to judge a model."
-        checks.insert(0, Check("few", count, "warn", advice))
-    if any(check.name == "conformal" for check in checks):
-        checks = [check for check in checks if check.name != "width"]
-    summary = scores.summarise(values)
-    subject = Subject(posterior, gathered, summary, rows, checks, sample, inputs, notices, are_seen)
-    write(replace(subject, history=history), path)
+        fresh.insert(0, Check("few", count, "warn", advice))
+    if any(check.name == "conformal" for check in stored):
+        fresh = [check for check in fresh if check.name != "width"]
+    subject = Subject(posterior, gathered, values, rows, [*fresh, *stored], fresh, sample, inputs)
+    write(replace(subject, notices=notices, are_seen=are_seen, history=history), path)
 
 
 def report_fit(model: TablePosterior, path: Path) -> None:
@@ -128,8 +133,9 @@ def report_fit(model: TablePosterior, path: Path) -> None:
     )
     for _ in gathered.noting(predictions()):
         pass
-    rows = len(scored[model.scored_on].lines)
-    subject = Subject(model, gathered, model.scores, rows, model.checks, sample)
+    values, lines = scored[model.scored_on]
+    fresh = [check for check in model.checks if check.name in _OF_PREDICTIONS]
+    subject = Subject(model, gathered, values, len(lines), model.checks, fresh, sample)
     write(replace(subject, notices=model.notices, history=history, scored_on=model.scored_on), path)
 
 
@@ -171,51 +177,55 @@ def _content(subject: Subject) -> dict[str, Any]:
             return coherent.predictive(coherent.outputs(coherent.as_inputs(inputs)))
         return coherent.predictive(coherent.outputs(Inputs.of(inputs, posterior.placement)))
 
-    effects, trace, frequencies = [], None, None
+    effects, trace = [], None
     if subject.inputs is not None:
         effects = findings.effects(predict, subject.inputs, dials, target, names)
-    if "probs" in columns:
-        pair = columns["probs"], columns["truth"]
-        truth = _figure(lambda ax: plots.confusion(*pair, names=names, ax=ax))
-        honesty = _figure(lambda ax: plots.reliability(*pair, ax=ax))
-        parts, unit = (columns["aleatoric"], columns["epistemic"]), "nats"
-    else:
-        values = [columns[name] for name in ("truth", "mean", "lower", "upper")]
-        truth = _figure(lambda ax: plots.predictions(*values, name=_short(target), ax=ax))
-        if (grid := subject.findings.grid) is not None and "censored" in columns:
-            curves = targets.survival(columns, grid)
-            truth = _figure(lambda ax: plots.survival(grid, *curves, name=_short(target), ax=ax))
-        elif grid is not None:
-            counted = targets.frequencies(columns, grid)
-            frequencies = _figure(
-                lambda ax: plots.frequencies(*counted, name=_short(target), ax=ax)
-            )
-        honesty = _figure(lambda ax: plots.coverage(columns["level"], ax=ax))
-        parts, unit = (columns["aleatoric"].sqrt(), columns["epistemic"].sqrt()), "sd"
     if (series := _trace(subject, predict)) is not None:
         trace = _figure(lambda ax: plots.chains(series, of="Average prediction", ax=ax))
-    total = columns["total"].sum().item()
-    is_unfit = any(check.verdict == "fail" or check.name == "skill" for check in doubts)
+    is_classes, summary = "probs" in columns, scores.summarise(subject.values)
+    by_output, headlines = guessing.by_column(subject.values), []
+    for output, places in by_output.items():
+        part = scores.of_column(subject.values, places)
+        honesty = scores.summarise(part)["ece" if is_classes else "coverage"]
+        headlines.append(verdict.Headline.of(output, part, honesty))
+    # Of many outputs, those that draw a doubt are shown first.
+    doubted = {check.output for check in doubts}
+    shown = sorted(headlines, key=lambda h: h.output not in doubted)[: held_out_checks.MAX_OUTPUTS]
+    shown = sorted(
+        (h for h in shown if (columns["output"] == h.output).any()), key=lambda h: h.output
+    )
+    unskilled = [check for check in doubts if check.name == "skill"]
+    is_unfit = any(check.verdict == "fail" for check in doubts)
+    is_unfit |= any(c.output is None for c in unskilled) or len(unskilled) == len(headlines)
+    is_unproven = "censored" not in columns and not any(h.has_skill for h in headlines)
+    is_weak = any(h.gains and h.gains.picked < _FEW_PICKED for h in headlines)
     least_certain = subject.findings.least_certain(_DOUBTFUL_ROWS)
+    fresh = [check for check in checks if check in subject.fresh]
+    stored = [check for check in checks if check not in subject.fresh]
     return {
         "target": target if model else None,
         "source": Path(sample.source).name if sample else None,
         "rows": subject.rows,
+        "drawn_rows": len(subject.findings.columns["row"].unique()),
+        "background_rows": min(findings.BACKGROUND_ROWS, len(subject.inputs) if effects else 0),  # type: ignore[arg-type]
         "are_seen": subject.are_seen,
-        "is_classes": "probs" in columns,
+        "is_classes": is_classes,
+        "names": names,
         "is_conformal": any(check.name == "conformal" for check in checks),
-        "scores": subject.scores,
-        "doubts": doubts,
-        "grade": "fail" if is_unfit else "warn" if doubts else "ok",
-        "of_predictions": [check for check in checks if check.name in _OF_PREDICTIONS],
-        "of_the_run": [check for check in checks if check.name not in _OF_PREDICTIONS],
-        "truth": truth,
+        "scores": summary,
+        "guessed": guessing.scores(subject.values),
+        "outputs": len(headlines),
+        "headlines": [(h, _figures(h, columns, subject, target, names)) for h in shown],
+        "doubts": verdict.plain_doubts([check for check in doubts if check in fresh]),
+        "earlier_doubts": verdict.plain_doubts([check for check in doubts if check in stored]),
+        "grade": "fail" if is_unfit else "warn" if doubts or is_unproven else "ok",
+        "is_unproven": is_unproven,
+        "is_weak": is_weak,
+        "fresh": fresh,
+        "of_earlier_rows": [check for check in stored if check.name in _OF_PREDICTIONS],
+        "of_the_run": [check for check in stored if check.name not in _OF_PREDICTIONS],
         "is_censored": "censored" in columns,
-        "frequencies": frequencies,
-        "totals": frequencies and [columns[name].sum().item() for name in ("truth", "mean")],
-        "honesty": honesty,
-        "parts": _figure(lambda ax: plots.uncertainty(*parts, unit=unit, ax=ax)),
-        "epistemic_share": columns["epistemic"].sum().item() / total if total else 0,
+        "order": next((1 - c.value / 2 for c in fresh if c.name == "skill"), None),
         "unit": sample.unit if sample else "row",
         "doubtful": [_row(subject, place, names) for place in least_certain],
         "effects": [(effect.name, _effect_figure(effect)) for effect in effects],
@@ -229,6 +239,40 @@ def _content(subject: Subject) -> dict[str, Any]:
         "set_aside": model.encoding.set_aside if model else (),
         "notices": _without_cells(subject.notices, model.encoding.columns) if model else [],
     }
+
+
+def _figures(
+    headline: verdict.Headline,
+    all_columns: dict[str, Tensor],
+    subject: Subject,
+    target: str,
+    names: list[str] | None,
+) -> dict[str, Any]:
+    """Draw one output's predictions against the truth, their honesty, and what suits its kind."""
+    is_its = all_columns["output"] == headline.output
+    columns, name = {key: values[is_its] for key, values in all_columns.items()}, _short(target)
+    figures: dict[str, Any] = {"gains": None, "frequencies": None}
+    if "probs" in columns:
+        pair = columns["probs"], columns["truth"]
+        figures["truth"] = _figure(lambda ax: plots.confusion(*pair, names=names, ax=ax))
+        figures["honesty"] = _figure(lambda ax: plots.reliability(*pair, ax=ax))
+        if gains := headline.gains:
+            label = f'"{_short(names[gains.label])}"' if names else f"of class {gains.label}"
+            figures["gains"] = _figure(lambda ax: plots.gains(*gains[1:3], name=label, ax=ax))
+        return figures
+    figures["honesty"] = _figure(lambda ax: plots.coverage(columns["level"], ax=ax))
+    if (grid := subject.findings.grid) is not None and "censored" in columns:
+        curves = targets.survival(columns, grid)
+        return figures | {
+            "truth": _figure(lambda ax: plots.survival(grid, *curves, name=name, ax=ax))
+        }
+    values = [columns[key] for key in ("truth", "mean", "lower", "upper")]
+    figures["truth"] = _figure(lambda ax: plots.predictions(*values, name=name, ax=ax))
+    if grid is not None:
+        counted = targets.frequencies(columns, grid)
+        figures["frequencies"] = _figure(lambda ax: plots.frequencies(*counted, name=name, ax=ax))
+        figures["totals"] = [columns[key].sum().item() for key in ("truth", "mean")]
+    return figures
 
 
 def _features_by_kind(model: TablePosterior) -> dict[str, list[str]]:
@@ -258,7 +302,11 @@ def _row(subject: Subject, place: int, names: list[str] | None) -> dict[str, Any
         mean, lower, upper = (_number(at[key].item(), width) for key in ("mean", "lower", "upper"))
         answer = [mean, f"{lower} to {upper}"]
     row = int(at["row"])
-    return {"line": subject.sample.lines[row] if subject.sample else row, "answer": answer}
+    return {
+        "line": subject.sample.lines[row] if subject.sample else row,
+        "output": int(at["output"]),
+        "answer": answer,
+    }
 
 
 def _trace(subject: Subject, predict: Callable[[Tensor], Predictive]) -> Tensor | None:

@@ -64,7 +64,8 @@ def shift(
     """
     if score not in (None, *get_args(Score)):
         raise InputError(f"score is {score!r}. Choose from {', '.join(get_args(Score))}.")
-    pair = [as_posterior(posterior, "shift").predict(inputs) for inputs in (familiar, shifted)]
+    posterior = as_posterior(posterior, "shift")
+    pair = [posterior.predict(inputs) for inputs in (familiar, shifted)]
     if not all(map(len, pair)):
         raise InputError("shift needs some rows of each kind.")
     is_classes = pair[0].is_classes

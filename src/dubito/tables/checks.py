@@ -24,7 +24,7 @@ def against_a_line(unseen: Pointwise, losses: Tensor) -> list[Check]:
     """Check that the NLL is not clearly worse than a linear model's on the same rows."""
     unseen = held_out_checks.resampled(unseen | {"line": losses})
     rival = held_out_checks.Baselines({"nll": unseen["line"]}, name="a linear model")
-    remedy = "Leave --method out, or use --method linear or logistic."
+    remedy = "That model is what --method linear or logistic fits."
     return held_out_checks.against(unseen, rival, "linear_baseline", remedy)
 
 
@@ -43,7 +43,7 @@ def total(unseen: Pointwise) -> list[Check]:
     if 1 / _TOTAL_SLACK < ratio < _TOTAL_SLACK or not is_clear or len(misses) < 30:
         return []
     finding = f"The predictions for unseen rows add up to {roughly(ratio)} times their targets."
-    remedy = "Use their intervals, and not their sum. If you gave --method, leave it out."
+    remedy = "Use their intervals, and not their sum."
     return [judge("total", ratio, finding, remedy, warn=True)]
 
 

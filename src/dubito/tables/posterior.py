@@ -15,9 +15,11 @@ from dubito.distributions.transformed import exact_constant
 from dubito.errors import InputError, TrustWarning
 from dubito.posterior import Outputs, Posterior
 from dubito.posterior.base import NO_NOVELTY, DerivedPosterior
+from dubito.posterior.box import Box
 from dubito.posterior.familiarity import Familiarity
 from dubito.predictive import Pointwise, Predictive
 from dubito.storage.codec import TRANSIENT
+from dubito.tables import answers, boxes
 from dubito.tables.encoding import (
     CategoryFeature,
     ClassOutcome,
@@ -28,6 +30,7 @@ from dubito.tables.encoding import (
 )
 from dubito.tables.encoding.terms import is_missing
 from dubito.tables.io.reading import DEFAULT_OPTIONS, opened, read_table
+from dubito.tables.questions import Questions
 from dubito.tables.recognition import RowFilter, is_training_table
 from dubito.tables.table import ReadOptions, Table, quoted
 
@@ -133,6 +136,57 @@ class TablePosterior(DerivedPosterior):
         outcome = self.encoding.outcome
         return list(outcome.classes) if isinstance(outcome, ClassOutcome) else None
 
+    def predict_frame(
+        self,
+        rows: Any,
+        *,
+        level: float = 0.95,
+        quantiles: Sequence[float] = (),
+        above: float | None = None,
+        total: bool = False,
+        by: str | Sequence[str] | None = None,
+        positive: Any = None,
+        cost: tuple[float, float] | None = None,
+    ) -> Any:
+        """Return the rows with the columns that `dubito predict` adds.
+
+        The result is a pandas frame if `rows` is one, and otherwise a polars frame.
+
+        Args:
+            level: The probability that the interval from `lower` to `upper` holds.
+            quantiles: Levels, each of which adds a column such as `q_0.1`.
+            above: Adds `p_above`, the chance that the target exceeds this value.
+            total: Answer for the sum of the rows' targets, in one row.
+            by: Columns, for each of whose values `total` gives a row.
+            positive: The class that `cost` is about, or whose rows `total` counts.
+            cost: That of missing the positive class and that of a false alarm. It adds the
+                `decision` that is expected to cost least.
+
+        >>> area = [30, 45, 50, 62, 70, 81, 95, 120]
+        >>> rent = [610, 890, 1020, 1230, 1410, 1600, 1920, 2390]
+        >>> model = db.fit_table({"area": area, "rent": rent}, "rent", method="linear")
+        >>> round(model.predict_frame({"area": [40, 60]}, total=True)["prediction"].item(), -2)
+        2000.0
+        """
+        questions = Questions.of(
+            self.classes,
+            level=level,
+            quantiles=quantiles,
+            above=above,
+            total=total,
+            by=by,
+            positive=positive,
+            cost=cost,
+        )
+        table = self.read(rows)
+        if not questions.is_total:
+            answered = answers.with_predictions(self, table, questions)
+            return answers.as_frame(answered, len(table.names), rows)
+        answered, firsts = answers.summed(self, [table], questions)
+        return answers.as_frame(
+            answered, len({*map(table.find, questions.by)}), rows, firsts.numpy()
+        )
+
     def novelty(self, inputs: Any) -> Tensor:
         """Return one number for each row, which is larger the less it is like the training rows.
 
@@ -184,6 +238,13 @@ class TablePosterior(DerivedPosterior):
         if any(column.ndim != 1 or column.shape != columns[0].shape for column in columns):
             raise InputError("the columns must be vectors of one length.")
         return torch.stack(columns, dim=1)
+
+    def as_frame(self, values: Tensor) -> Any:
+        """Return the rows of a tensor like that of `as_tensor`, as a polars frame."""
+        return boxes.frame_of(self.encoding, self.arguments(values).args[0])
+
+    def box(self, bounds: Any) -> Box:
+        return boxes.box_of(self.encoding, bounds)
 
     def sample(self, count: int, *, seed: int = 0) -> list[dict[str, Tensor]]:
         return self.inner.sample(count, seed=seed)

@@ -146,7 +146,7 @@ def fit_rows(rows: Rows, recipe: Recipe, run: Run, device: torch.device) -> Tabl
     test = max(dependent or tests, key=lambda test: summaries[test.kind]["nll"])
     values, places = results[test.kind]
     baseline = None if recipe.is_linear else chosen.linear_losses(test)[places]
-    verdicts = _checks(rows, recipe, values, test.rows[places], baseline)
+    verdicts = _checks(rows, values, test.rows[places], baseline)
     scored: dict[str, ScoredRows] = {
         t.kind: ScoredRows(results[t.kind][0], rows.lines[t.rows[results[t.kind][1]].numpy()])
         for t in tests
@@ -306,15 +306,12 @@ def _scored(rows: Rows, test: _Test, models: Sequence[TablePosterior]) -> tuple[
     return {name: column[places] for name, column in values.items()}, places
 
 
-def _checks(
-    rows: Rows, recipe: Recipe, values: Pointwise, index: Tensor, baseline: Tensor | None
-) -> list[Check]:
+def _checks(rows: Rows, values: Pointwise, index: Tensor, baseline: Tensor | None) -> list[Check]:
     """Check the held-out scores of these rows, beside the NLL of a linear model."""
     # Outliers have a check of their own, and would swamp these.
     usual = ~checks.outlier_mask(values)
     scored = {name: column[usual] for name, column in values.items()}
-    is_default = recipe.name == "mclmc" or recipe.is_streamed
-    remedy = "Try --effort thorough." if is_default else "Leave --method out."
+    remedy = "db.calibrate corrects that on fresh rows, and dubito compare tries other methods."
     return [
         *held_out_checks.of(scored, None, remedy),
         *([] if baseline is None else checks.against_a_line(scored, baseline[usual])),

@@ -28,6 +28,9 @@ class Standardiser(Registered):
     """A standardiser centres and scales, after asinh((x - median)/knee) if the tails are heavy.
 
     A gap gets the median, and an indicator if training had gaps too.
+
+    Attributes:
+        is_whole: All training values were whole numbers.
     """
 
     mean: float
@@ -37,6 +40,7 @@ class Standardiser(Registered):
     high: float
     has_gaps: bool
     knee: float | None = None
+    is_whole: bool = False
 
     @classmethod
     def of(cls, values: Values) -> Self:
@@ -47,6 +51,7 @@ class Standardiser(Registered):
         """
         present = values[~np.isnan(values)]
         low, median, high = map(float, np.quantile(present, [0, 0.5, 1]))
+        is_whole = not (present[:1000] % 1).any() and not (present % 1).any()
         offsets = np.abs(present - median)
         knee = 3 * float(np.median(offsets[offsets > 0])) if low < high else None
         if knee is not None and np.sqrt(np.square(offsets[offsets > 0]).mean()) > knee:
@@ -58,7 +63,14 @@ class Standardiser(Registered):
             sd = max(sd, (high - low) / 2)  # Or a rare indicator would take huge values.
         mean, sd = float(present.mean()), sd or 1.0
         return cls(
-            mean=mean, sd=sd, median=median, low=low, high=high, has_gaps=has_gaps, knee=knee
+            mean=mean,
+            sd=sd,
+            median=median,
+            low=low,
+            high=high,
+            has_gaps=has_gaps,
+            knee=knee,
+            is_whole=is_whole,
         )
 
     def terms(self, time_input: TimeInput | None = None) -> list[Term]:

@@ -128,7 +128,7 @@ def _conditional(precision: Tensor, known: Tensor, is_gap: Tensor, noise: Tensor
     return point
 
 
-def gathered(outputs: Outputs, places: Tensor | None) -> Outputs:
+def gathered(outputs: Outputs, places: Tensor | None, *, is_joint: bool = False) -> Outputs:
     """Give each draw one copy of each row. Fewer draws than `FILLINGS` are repeated."""
     if places is None:
         return outputs
@@ -136,12 +136,15 @@ def gathered(outputs: Outputs, places: Tensor | None) -> Outputs:
     def gather(draws: Tensor) -> Tensor:
         count = len(draws) if len(draws) >= FILLINGS else math.lcm(len(draws), FILLINGS)
         index = torch.arange(count, device=draws.device)
-        return draws[(index * len(draws) // count)[:, None], places[index % FILLINGS]]
+        chosen = places[index % FILLINGS]
+        if is_joint:  # Different rows' missing values are independent.
+            order = torch.rand(chosen.shape, generator=torch.Generator().manual_seed(0)).argsort(0)
+            chosen = chosen.gather(0, order.to(chosen.device))
+        return draws[(index * len(draws) // count)[:, None], chosen]
 
-    draws, latent, joint = outputs.draws, outputs.latent, outputs.joint
-    return Outputs(
-        gather(draws),
-        None if latent is None else gather(latent),
-        outputs.log_noise,
-        joint and (lambda: gathered(joint(), places)),
-    )
+    def joint() -> Outputs:
+        return gathered(outputs.jointly(), places, is_joint=True)
+
+    draws, latent = outputs.draws, outputs.latent
+    latent = None if latent is None else gather(latent)
+    return Outputs(gather(draws), latent, outputs.log_noise, None if is_joint else joint)
