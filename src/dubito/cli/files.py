@@ -67,7 +67,7 @@ def _is_taken(path: Path) -> bool:
 def _target_of(path: Path) -> str | None:
     """Return the column that a file's model predicts, or None if this release cannot tell."""
     try:
-        return table_model(path).encoding.outcome.name
+        return table_model(path, "cpu").encoding.outcome.name
     except InputError:
         return None
 

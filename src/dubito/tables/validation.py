@@ -274,7 +274,7 @@ def _final_mixture(
     used = {name: count for name, count in zip(fitted, counts, strict=True) if count}
     parts = ", ".join(f"{count / sum(counts):.0%} {_NAMES[name]}" for name, count in used.items())
     finding = f"By how each predicted unseen rows, it is {parts}."
-    finding += f" It keeps the {draws} draws that its answers need." * (sum(counts) < DRAWS)
+    finding += f" Of {DRAWS} draws, its answers need {draws}." * (sum(counts) < DRAWS)
     return mix(whole, counts), [Check("mixture", len(used), "ok", finding)]
 
 

@@ -1,5 +1,7 @@
 from dataclasses import replace
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 from problems import mlp
@@ -24,7 +26,7 @@ def steps_to_settle(noise, rounds=ROUNDS):
     x = torch.randn(1500, 3, generator=torch.Generator().manual_seed(0))
     y = torch.sin(2 * x[:, 0]) * x[:, 1] + noise * torch.randn(1500)
     problem = posed(mlp(3, 12, 12, 2, activation=nn.SiLU), x, y, "heteroscedastic")
-    return 2 * rounds.settle(problem, Run()).errors.shape[1]
+    return 2 * rounds.settle(problem, Run())[0].errors.shape[1]
 
 
 def test_noisy_rows_settle_long_before_exact_ones():
@@ -45,7 +47,7 @@ def test_chains_from_folds_end_in_the_posterior_of_all_rows(engine, monkeypatch)
     problem = posed(nn.Linear(20, 1, bias=False), x, y, db.likelihoods.Gaussian(noise_sd=1.0))
     masks = (torch.arange(80) % 4 != torch.arange(4)[:, None]).float()
     rounds = replace(ROUNDS, energy_variance=1e-3, least_steps=800)
-    settled = rounds.settle(replace(problem, fold_masks=masks), Run())
+    _, settled = rounds.settle(replace(problem, fold_masks=masks), Run())
     posterior = rounds.sample(problem, settled, 200, Run(1))
     covariance = torch.linalg.inv(x.T @ x + torch.eye(20))
     draws, sds = posterior.draws.weights, covariance.diagonal().sqrt()
@@ -60,7 +62,7 @@ def test_chains_that_have_not_mixed_go_on():
     x = torch.randn(300, 1) + 0.03 * torch.randn(300, 30)
     problem = posed(nn.Linear(30, 1), x, x[:, :1], db.likelihoods.Gaussian(noise_sd=0.1))
     rounds = replace(ROUNDS, energy_variance=1e-3, tolerance=1e9)
-    settled = rounds.settle(problem, Run())
+    _, settled = rounds.settle(problem, Run())
     short, free = (
         replace(rounds, most_steps=most).sample(problem, settled, 50, Run(1))
         for most in (200, 6400)
@@ -68,3 +70,12 @@ def test_chains_that_have_not_mixed_go_on():
     assert any(check.verdict != "ok" for check in short.checks)
     assert all(check.verdict == "ok" for check in free.checks)
     assert free.method.thin > short.method.thin
+
+
+def test_structure_that_one_chain_finds_is_not_taken_for_noise():
+    generator = np.random.default_rng(0)
+    table = pd.DataFrame(generator.normal(size=(3000, 6))).add_prefix("x")
+    table["y"] = np.sin(4 * table.x0) * np.sign(table.x1) + 0.3 * generator.normal(size=3000)
+    posterior = db.fit_table(table[:2000], "y")
+    # The truth scores 0.21, and a model that misses the wave 1.15.
+    assert db.evaluate(posterior, table[2000:])["nll"] < 0.4

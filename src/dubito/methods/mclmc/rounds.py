@@ -27,6 +27,8 @@ from dubito.runtime import Run
 
 #: A round that tunes keeps so many draws of each chain.
 TUNING_DRAWS = 50
+#: Chains that have found the same structure differ by fewer nats a row.
+_PLATEAU_NATS = 0.1
 
 
 class Round(NamedTuple):
@@ -57,7 +59,13 @@ class Round(NamedTuple):
 
     def of_chains(self, index: Tensor) -> Self:
         tunings = (Tuning(*(part[index] for part in t)) for t in (self.tuning, self.retuning))
-        return type(self)(*(tensor[index] for tensor in self[:3]), *tunings, self.engine)  # type: ignore[index,call-arg]
+        tensors = self.positions[index], self.errors[index], self.log_likelihoods[index]
+        return type(self)(*tensors, next(tunings), next(tunings), self.engine)
+
+    @property
+    def late(self) -> Tensor:
+        """Return the log-likelihoods of the second half of the draws."""
+        return self.log_likelihoods[:, self.log_likelihoods.shape[1] // 2 :]
 
     @property
     def ends(self) -> Draws:
@@ -72,7 +80,8 @@ class Rounds:
         first_steps: The length of the first round, and so the unit of all the others.
         least_steps, most_steps: Settling goes on until it has taken the first, unless it would then
             pass the second. The round that is kept does not pass that either.
-        tolerance: Chains have settled once a round surely gains fewer nats than this for each row.
+        tolerance: Chains have settled once a round surely gains fewer nats than this for each row,
+            on average and for each of them.
     """
 
     energy_variance: float
@@ -81,28 +90,36 @@ class Rounds:
     most_steps: int
     tolerance: float
 
-    def settle(self, problem: Problem, run: Run) -> Round:
-        """Run a chain from each start until the fit has settled, and return the last round.
+    def settle(self, problem: Problem, run: Run) -> tuple[Round, Round]:
+        """Run a chain from each start until the fit has settled, and return the last round twice.
 
-        It is as long as all the rounds before it.
+        It is as long as all the rounds before it. In the second, chains that were left on a plateau
+        have given way to others, which may have seen their held-out rows.
         """
         masks = problem.fold_masks
-        rows = problem.rows if masks is None else masks.sum(1)
+        masks = problem.starts.weights.new_ones(len(problem.starts), 1) if masks is None else masks
+        rows = problem.rows if problem.fold_masks is None else masks.sum(1, keepdim=True)
+        same_rows = torch.stack([(masks == mask).all(1) for mask in masks])
         last = self._round(problem, None, self.first_steps, TUNING_DRAWS, run.child("round", 0))
-        steps = self.first_steps
+        steps, first = self.first_steps, (last.late / rows).mean(1)
         for index in itertools.count(1):
             problem, child = replace(problem, starts=last.ends), run.child("round", index)
             before, last = last, self._round(problem, last.retuning, steps, TUNING_DRAWS, child)
             steps *= 2
-            rises = (last.log_likelihoods - before.log_likelihoods)[:, TUNING_DRAWS // 2 :]
-            gains = rises.mean(1) / rows
+            fit = last.late / rows
+            gains, noise = (fit - before.late / rows).mean(1), 3 * fit.std(1).median()
             # On few rows the fit wanders by more than the tolerance, however long the run is.
             sure_gain = gains.mean() - gains.std().nan_to_num(0) / math.sqrt(len(gains))
-            is_settled = sure_gain < self.tolerance and steps >= self.least_steps
+            # Chains leave a plateau one at a time, so the first to do so is not noise.
+            is_rising = max(sure_gain, gains.max() - noise) >= self.tolerance
+            trails = _trails(fit.mean(1), first, noise + _PLATEAU_NATS)
+            is_settled = not (is_rising or trails.any()) and steps >= self.least_steps
             # The first round has no preconditioner, and so may not have got anywhere.
             if index > 1 and (is_settled or 2 * steps > self.most_steps):
                 break
-        return last
+            leaders = _leaders(trails & same_rows)
+            last, first = last.of_chains(leaders), first[leaders]
+        return last, last.of_chains(_leaders(trails))
 
     def sample(self, problem: Problem, settled: Round, draws: int, run: Run) -> NetworkPosterior:
         """Go on from settled chains, which may have had fewer rows, until they pass their checks.
@@ -117,8 +134,11 @@ class Rounds:
             last = self._round(problem, last.tuning, 2 * steps, draws, child, is_tuned=False)
             posterior = self.posterior(problem, last)
             checks = convergence.of_chains(problem, posterior.draws, posterior.chains)
-            is_mixed = all(c.verdict == "ok" for c in checks if c.name in ("r_hat", "ess"))
-            if is_mixed or 2 * (steps := 2 * steps) > self.most_steps:
+            objections = {c.name for c in (*posterior.checks, *checks) if c.verdict != "ok"}
+            if (
+                not objections & {"rejected", "r_hat", "ess"}
+                or 2 * (steps := 2 * steps) > self.most_steps
+            ):
                 break
         return replace(posterior, checks=(*posterior.checks, *checks))
 
@@ -191,6 +211,25 @@ def _advanced(
         *trace.tunings(chains.scale, target.prior_precision),
         target.engine,
     )
+
+
+def _trails(fit: Tensor, first: Tensor, margin: Tensor) -> Tensor:
+    """Return whether chain i is on a plateau that chain j has left, from their fits then and now.
+
+    It has made less than half the progress. Its fit must be worse too, as a slow start is no lead.
+    """
+    progress = fit - first
+    lags = torch.minimum(fit - fit[:, None], progress - progress[:, None])
+    return lags > (progress / 2).maximum(margin)
+
+
+def _leaders(trails: Tensor) -> Tensor:
+    """Return the chain from which each goes on: itself, or in turn one of those that it trails."""
+    leaders = torch.arange(len(trails), device=trails.device)
+    for chain, row in enumerate(trails & ~trails.any(1)):
+        if len(ahead := row.nonzero()[:, 0]):
+            leaders[chain] = ahead[chain % len(ahead)]
+    return leaders
 
 
 def _as_draws(weights: Tensor) -> Draws:

@@ -47,7 +47,7 @@ class NumberShortcut(Shortcut):
         if not self._moments and self.quantiles([]) is None:
             return None
         if name in _MOMENTS:
-            return self._moments[_MOMENTS.index(name)]
+            return self._moments[_MOMENTS.index(name)].clone()
         variance = self._moments[1] + self._moments[2]
         return variance if name == "variance" else variance.sqrt()
 
@@ -73,7 +73,7 @@ class ClassShortcut(Shortcut):
         return self.outcome.finished(self.outputs)
 
     def summary(self, name: str) -> Tensor | None:
-        return self._summaries.get(name)
+        return self._summaries[name].clone() if name in self._summaries else None
 
     @cached_property
     def _summaries(self) -> dict[str, Tensor]:

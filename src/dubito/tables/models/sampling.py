@@ -78,7 +78,7 @@ class Sampler:
         if (rounds := recipe.rounds) is None:
             method = recipe.streamed(0.5, chains) if recipe.is_streamed else recipe.on_folds(chains)
             return self._member(subset, form, method.fit(self._trained(form, problem, run), run))
-        settled = rounds.settle(problem, run)
+        _, settled = rounds.settle(problem, run)
         if is_kept:
             return self._member(subset, form, rounds.sample(problem, settled, DRAWS // chains, run))
         return self._member(subset, form, rounds.posterior(problem, settled))
@@ -96,13 +96,14 @@ class Sampler:
         masked = replace(problem, fold_masks=masks.to(self.device))
         child, run = run.child("held out", label="1 of 2"), run.child("all rows", label="2 of 2")
         if rounds := recipe.rounds:
-            first = rounds.posterior(masked, settled := rounds.settle(masked, child))
+            held_out, settled = rounds.settle(masked, child)
+            first = rounds.posterior(masked, held_out)
             is_sound = _is_sound(settled.ends, masked, run)
             if len(sound := is_sound.nonzero()[:, 0]):  # A lost chain goes on from another's end.
                 chains = torch.arange(len(is_sound), device=self.device)
                 settled = settled.of_chains(chains.where(is_sound, sound[chains % len(sound)]))
             else:
-                settled = rounds.settle(problem, run)
+                _, settled = rounds.settle(problem, run)
             whole = rounds.sample(problem, settled, DRAWS // recipe.chains, run)
         else:
             first = recipe.on_folds(recipe.chains).fit(self._trained(form, masked, child), child)
