@@ -23,8 +23,8 @@ def evaluate(posterior: Any, data: Any, *, by_output: bool = False) -> Any:
     Returns:
         Means over the observed target elements, in the targets' units. For numbers: "nll",
         "rmse", "crps" and "coverage", that of the central 95% interval. For classes: "nll",
-        "perplexity", "accuracy", "brier" (from 0 to 2) and "ece" (15 bins of equal width). If there are
-        two and both occur, also "auroc" and "average_precision".
+        "perplexity", "accuracy", "brier" (from 0 to 2) and "ece" (15 bins of equal width). If there
+        are two and both occur, also "auroc" and "average_precision".
 
     >>> x = torch.randn(200)
     >>> y = 2 * x + 0.5 * torch.randn(200)

@@ -77,17 +77,13 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         if isinstance(data, tuple | list) and len(data) == 2:
             columns, targets = self._columns(data[0], fitting=False), _one_column(data[1], None)
             check_consistent_length(next(iter(columns.values())), targets)
-            is_classes = self.posterior_.classes is not None
-            data = columns | {
-                self.posterior_.encoding.outcome.name: targets.astype(str)
-                if is_classes
-                else targets
-            }
+            targets = targets if self.posterior_.classes is None else targets.astype(str)
+            data = columns | {self.posterior_.encoding.outcome.name: targets}
         return self.posterior_, data
 
     def with_posterior(self, posterior: TablePosterior) -> Self:
         other = type(self).__new__(type(self))
-        vars(other).update(vars(self), posterior_=posterior, checks_=posterior.checks)
+        other.__dict__ = self.__dict__ | {"posterior_": posterior, "checks_": posterior.checks}
         return other
 
     def unfamiliar(self, X: Any) -> NDArray[np.bool_]:

@@ -167,14 +167,18 @@ def suggest(
         files.require_safe_output(out, model, *filter(None, (candidates, pending)))
         writing.require_format(out)
     posterior = files.table_model(model, device)
-    table, runs = (path and posterior.read(path, flags.options()) for path in (candidates, pending))
+    table, runs = (
+        posterior.read(path, flags.options()) if path else None for path in (candidates, pending)
+    )
     waiting = None if runs is None else posterior.encoding.values(runs)
     request = suggesting.Request(count, goal, rule, best, label, waiting, seed)
     if table is None:
         output = [request.within(posterior, _parsed(bounds, posterior.encoding))]
     else:
         output = [request.among(posterior, table)]
-    printing.notes([notice for read in (table, runs) if read for notice in read.notices])
+    printing.notes(
+        [notice for read in (table, runs) if read is not None for notice in read.notices]
+    )
     if out is None:
         writing.write(output, sys.stdout.buffer, None, posterior.encoding.formats)
     else:

@@ -158,7 +158,8 @@ def predict(
         files.require_safe_output(out, model, data)
         writing.require_format(out)
     posterior, rows, unfamiliar = files.table_model(model, device), 0, 0
-    encoding, asked = posterior.encoding, {"above": above, "positive": positive, "cost": cost}
+    encoding = posterior.encoding
+    asked: dict[str, Any] = {"above": above, "positive": positive, "cost": cost}
     questions = Questions.of(
         posterior.classes, level=level, quantiles=quantiles, total=total, by=by, **asked
     )
@@ -185,11 +186,8 @@ def predict(
                 sums, _ = answers.summed(
                     posterior, map(encoding.matched, tables), questions, progress
                 )
-            output, shape, unfamiliar = (
-                [sums],
-                sums.cells.shape,
-                int(sums.cells.to_series(-1).sum()),
-            )
+            output, shape = [sums], sums.cells.shape
+            unfamiliar = int(sums.cells.to_series(-1).sum())
         if out is None:
             writing.write(output, sys.stdout.buffer, None, encoding.formats)
         else:

@@ -65,7 +65,7 @@ def stackable(
 
 
 def _kind_of_draws(posterior: Posterior) -> tuple[Likelihood, int] | None:
-    """Return the likelihood and the count of its noise levels, if calibration left those as they are."""
+    """Return the likelihood and its count of noise levels, unless calibration changed those."""
     if not isinstance(posterior, NetworkPosterior):
         return None
     likelihood, levels = posterior.likelihood, posterior.draws.log_noise.shape[1]

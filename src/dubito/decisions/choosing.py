@@ -101,7 +101,8 @@ def to_try(
 
     This is one round of Bayesian optimisation, by `expected_improvement` or by Thompson sampling
     (Russo et al. 2018, https://arxiv.org/abs/1707.02038). On data without noise, a run whose
-    result the posterior is sure of comes last, unless it surely beats the best.
+    result the posterior is sure of comes last, unless it surely beats the best. For a table model
+    of few rows, a run's result counts with its noise, and is to beat the best so far.
 
     Args:
         candidates: Rows in any form that `predict` takes, or None to search within `bounds`.
@@ -128,10 +129,8 @@ def to_try(
     tensor([[3.]], dtype=torch.float64)
     """
     count, posterior = whole_number("count", count, at_least=1), as_posterior(posterior, "to_try")
-    seed, objective = (
-        whole_number("seed", seed, at_least=0),
-        Objective.of(goal, label, output, limits),
-    )
+    seed = whole_number("seed", seed, at_least=0)
+    objective = Objective.of(posterior, goal, label, output, limits)
     if rule not in ("improvement", "thompson"):
         raise InputError(f'rule is {rule!r}. Choose "improvement" or "thompson".')
     if rule == "thompson" and best is not None:

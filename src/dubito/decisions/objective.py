@@ -27,15 +27,28 @@ _SURE_SDS = 3.0
 
 @dataclass(frozen=True)
 class Objective:
-    """Every value that an objective returns is signed, so that higher is better."""
+    """Every value that an objective returns is signed, so that higher is better.
+
+    Attributes:
+        counts_noise: Whether a run's result is to improve, and not its noise-free value. A model of
+            few runs takes a narrow peak for noise, and would otherwise never go back to it.
+    """
 
     sign: int
     label: int | None
     output: int | None
     limits: Mapping[int, tuple[float, float]]
+    counts_noise: bool
 
     @classmethod
-    def of(cls, goal: Goal, label: int | None, output: int | None, limits: Limits | None) -> Self:
+    def of(
+        cls,
+        posterior: Posterior,
+        goal: Goal,
+        label: int | None,
+        output: int | None,
+        limits: Limits | None,
+    ) -> Self:
         """Check the user's arguments, as far as that needs no prediction."""
         if not isinstance(limits or {}, Mapping):
             raise InputError("limits must map outputs to their ends, as in {1: (None, 250.0)}.")
@@ -54,7 +67,7 @@ class Objective:
             None if index is None else whole_number(name, index, at_least=0)
             for name, index in (("label", label), ("output", output))
         )
-        return cls(sign_of(goal), label, output, ranges)
+        return cls(sign_of(goal), label, output, ranges, posterior.is_sparse)
 
     def draws(self, p: Predictive) -> tuple[Tensor, Tensor]:
         """Return each draw's noise-free value `(draws, rows)`, and whether it meets the limits."""
@@ -77,8 +90,9 @@ class Objective:
         index, logs = self._index(means), self._log_chances(means, sds)
         if not math.isfinite(to_beat):
             return logs
-        smooth = log_improvement(self.sign * means[:, index] - to_beat, sds[:, index])
-        if is_smooth:
+        sd = p.std.reshape(len(p)).double() if self.counts_noise else sds[:, index]
+        smooth = log_improvement(self.sign * means[:, index] - to_beat, sd)
+        if is_smooth or self.counts_noise:
             return logs + smooth
         if p.is_classes:
             gains = (self.draws(p)[0] - to_beat).clamp_min(0).mean(0).to(logs)
@@ -93,21 +107,20 @@ class Objective:
         """Return the best prediction that meets the limits, or -∞ if there is none.
 
         It is capped at the best training value where that is known. That value owes much to its
-        noise, and often no prediction can beat it.
+        noise, and often no prediction can beat it. Where noise counts, it is that value.
         """
-        best = self._best_of(p)
+        best = math.inf if self.counts_noise else self._best_of(p)
         if (inputs := posterior.training_inputs) is not None:
             return min(best, self._best_of(posterior.predict(inputs)))
         ends = posterior.target_range or (-math.inf, math.inf)
         return min(best, max(self.sign * end for end in ends))
 
     def feasible_values(self, p: Predictive) -> Tensor:
-        """Return each row's mean. Where the limits are unlikely to be met, it falls with their chance."""
+        """Return each row's mean, lowered where the limits are unlikely to be met."""
         means, sds = self._moments(p)
         values = self.sign * means[:, self._index(means)]
-        return values + values.detach().std() * (
-            self._log_chances(means, sds) + math.log(2)
-        ).clamp_max(0)
+        shortfall = (self._log_chances(means, sds) + math.log(2)).clamp_max(0)
+        return values + values.detach().std() * shortfall
 
     def is_known(self, p: Predictive, to_beat: float) -> Tensor:
         """Return a mask of the rows that a run would only confirm, as the data have no noise."""

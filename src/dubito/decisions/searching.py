@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,7 +20,7 @@ from dubito.predictive import Predictive
 
 Score = Callable[[Tensor], Tensor]
 #: So many quasi-random points are scored, and so many of the best then climb, for so many steps.
-_SAMPLES, _STARTS, _STEPS = 1024, 24, 50
+_SAMPLES, _STARTS, _STEPS = 1024, 16, 30
 #: A step's length falls from the first share of each range to the second.
 _FIRST_STEP, _LAST_STEP = 0.05, 0.0005
 #: So many points at random stay among the candidates, for each that is asked for and at least.
@@ -59,7 +60,8 @@ def promising(
     """Return candidates of high expected improvement, and the value that they are to beat."""
     if to_beat is None:
         values = differentiable(posterior, objective.feasible_values)
-        to_beat = objective.to_beat(posterior, posterior.predict(shortlist(box, values, 1, seed)))
+        best = box.low[None] if objective.counts_noise else shortlist(box, values, 1, seed)
+        to_beat = objective.to_beat(posterior, posterior.predict(best))
     gains = differentiable(posterior, lambda p: objective.log_gains(p, to_beat, is_smooth=True))
     return shortlist(box, gains, count, seed), to_beat
 
@@ -76,9 +78,7 @@ def shortlist(box: Box, score: Score, count: int, seed: int) -> Tensor:
     climbers, passed = shares[order[:_STARTS]], [shares[order[:spares]]]
     # Adam's steps do not depend on the score's scale, which spans many decades.
     optimiser = torch.optim.Adam([climbers.requires_grad_()], maximize=True, betas=(0.7, 0.9))
-    for step, length in enumerate(
-        torch.logspace(*map(math.log10, (_FIRST_STEP, _LAST_STEP)), _STEPS)
-    ):
+    for step, length in enumerate(np.geomspace(_FIRST_STEP, _LAST_STEP, _STEPS)):
         with torch.enable_grad():
             scores = score(box.points(climbers, is_rounded=False))
             if not scores.requires_grad:  # Only labels vary.

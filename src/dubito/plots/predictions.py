@@ -103,7 +103,7 @@ def confusion(
 def gains(
     rows: Any, cases: Any, *, name: str = "cases", ax: "style.Axes | None" = None
 ) -> "style.Axes":
-    """Plot the share of a class's cases that are among the likeliest rows, against those rows' share."""
+    """Plot the share of a class's cases among the likeliest rows, against those rows' share."""
     rows, cases = _flat(rows, cases)
     shares = np.linspace(0, 1, 201)
     ax = style.axis(ax, "Likeliest rows (%)", f"Share of all {name} among them (%)")

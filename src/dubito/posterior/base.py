@@ -330,6 +330,11 @@ class Posterior(Registered, ABC):
         return None
 
     @property
+    def is_sparse(self) -> bool:
+        """Tell whether the rows were too few to tell noise from detail that they do not resolve."""
+        return False
+
+    @property
     def training_inputs(self) -> Tensor | None:
         """Return the training rows' inputs, if the posterior holds them."""
         return None

@@ -278,7 +278,7 @@ class Predictive:
         return self if self.draw_jointly is None else self.draw_jointly()
 
     def sample_under(self, draws: Tensor | int, seed: int) -> Tensor:
-        """Simulate targets under the draws of these indices, which wrap round, or so many at random."""
+        """Simulate targets under the draws of these indices, which wrap, or so many at random."""
         if self.draw_jointly is not None:
             return self._joint.sample_under(draws, seed)
         if self._components is not self.given:

@@ -26,10 +26,10 @@ class Ranking:
         self.parts.append(part)
         self._size += len(part)
         if self._size > 2 * _MAX_DISTINCT:
-            table, grid = self._merged(), 2.0**-20
+            table, grid = _merged(self.parts), 2.0**-20
             while len(table) > _MAX_DISTINCT:
                 table[:, 0], grid = (table[:, 0] / grid).round() * grid, 4 * grid
-                table = Ranking([table])._merged()
+                table = _merged([table])
             self.parts, self._size = [table], len(table)
 
     @classmethod
@@ -40,7 +40,7 @@ class Ranking:
     @property
     def positive(self) -> int:
         """Return the class to be found: the second, unless the first is rare."""
-        first, second = self._merged()[:, 1:].sum(0).tolist()
+        first, second = _merged(self.parts)[:, 1:].sum(0).tolist()
         return int(first >= RARE_SHARE * (first + second))
 
     def found(self) -> tuple[Tensor, Tensor]:
@@ -48,7 +48,7 @@ class Ranking:
 
         Both start at 0, and grow by one distinct chance at a time.
         """
-        weights = self._merged()[:, 1:]
+        weights = _merged(self.parts)[:, 1:]
         weights = weights.flip(0) if self.positive else weights.flip(1)
         others, hits = torch.nn.functional.pad(weights, (0, 0, 1, 0)).cumsum(0).T
         return others, hits
@@ -64,9 +64,10 @@ class Ranking:
             "average_precision": (hits.diff() @ precisions / hits[-1]).item(),
         }
 
-    def _merged(self) -> Tensor:
-        """Return one row for each distinct log-odds, in rising order."""
-        table = torch.cat(self.parts)
-        distinct, places = table[:, 0].unique(return_inverse=True)
-        weights = table.new_zeros(len(distinct), 2).index_add_(0, places, table[:, 1:])
-        return torch.column_stack([distinct, weights])
+
+def _merged(parts: list[Tensor]) -> Tensor:
+    """Return one row for each distinct log-odds, in rising order."""
+    table = torch.cat(parts)
+    distinct, places = table[:, 0].unique(return_inverse=True)
+    weights = table.new_zeros(len(distinct), 2).index_add_(0, places, table[:, 1:])
+    return torch.column_stack([distinct, weights])

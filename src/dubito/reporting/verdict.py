@@ -55,7 +55,7 @@ class Gains(NamedTuple):
     label: int
     rows: Tensor
     cases: Tensor
-    count: int
+    total: int
     share: float
     found: float
     picked: float

@@ -72,7 +72,7 @@ def summed(
 def _groups(
     encoding: Encoding, values: Tensor, keys: pl.DataFrame, headings: tuple[str, ...]
 ) -> tuple[Tensor, Tensor]:
-    """Number the groups as they first occur, and return each row's number and each group's row.
+    """Return each row's group, numbered as they first occur, and each group's first row.
 
     Spellings that the model takes for one label are one group.
     """

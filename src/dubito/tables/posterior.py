@@ -1,5 +1,6 @@
 """A table's posterior reads named columns, and answers in the target's own units."""
 
+import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -36,6 +37,8 @@ from dubito.tables.table import ReadOptions, Table, quoted
 
 #: A history holds at most so many numbers.
 _HISTORY_VALUES = 2**19
+#: Up to so many rows, and so many for each input, what looks like noise may be detail.
+_SPARSE_ROWS, _ROWS_AN_INPUT = 400, 30
 
 
 class RowSample(NamedTuple):
@@ -106,6 +109,7 @@ class TablePosterior(DerivedPosterior):
 
     Attributes:
         row_filter: Recognises a table of training rows, but no single row.
+        training_rows: Their number, or None for a stack and for a model that Dubito 0.1 saved.
         scores: The scores of `evaluate`, on rows that the scored draws never saw, from before
             any calibration. They are empty for a stack, and for a model that Dubito 0.1 saved.
         scored_on: What those rows were: "later" ones, those of "new groups", or "shuffled".
@@ -117,6 +121,7 @@ class TablePosterior(DerivedPosterior):
     inner: Posterior
     encoding: Encoding
     row_filter: RowFilter | None = None
+    training_rows: int | None = None
     scores: Mapping[str, float] = field(default_factory=dict)
     scored_on: str = "shuffled"
     other_scores: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
@@ -372,6 +377,11 @@ class TablePosterior(DerivedPosterior):
     @property
     def target_range(self) -> Sequence[float] | None:
         return getattr(self.encoding.outcome, "extremes", None)
+
+    @property
+    def is_sparse(self) -> bool:
+        inputs, rows = len(self.encoding.features), self.training_rows or math.inf
+        return self.target_range is not None and rows <= min(_SPARSE_ROWS, _ROWS_AN_INPUT * inputs)
 
     def coherent(self) -> Self:
         return replace(self, inner=self.inner.coherent())

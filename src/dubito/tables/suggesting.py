@@ -37,7 +37,7 @@ class Request:
         values, best = posterior.encoding.values(table), self.best
         # Every round of the tournament must measure improvement against the same value.
         if best is None and self.goal != "learn" and self.rule == "improvement":
-            objective = Objective.of(self.goal, self._label(posterior), None, None)
+            objective = Objective.of(posterior, self.goal, self._label(posterior), None, None)
             pieces = posterior.predict_pieces(values, values)
             best = objective.sign * max(objective.to_beat(posterior, p) for p, _ in pieces)
         rows, scores = tournament(

@@ -154,6 +154,7 @@ def fit_rows(rows: Rows, recipe: Recipe, run: Run, device: torch.device) -> Tabl
     return replace(
         model,
         row_filter=RowFilter.of(model.encoding.inputs(rows.values)),
+        training_rows=len(rows.values),
         checks=(*verdicts, *notes, *model.inner.checks),
         scores=summaries[test.kind],
         scored_on=test.kind,
