@@ -44,5 +44,6 @@ else:
         np.asarray(model.predict(x[rows:], raw=True), float).reshape(-1, len(test), 2).T
     )
     terms = stats.norm.logpdf(y[rows:, None], means, np.logaddexp(0, raw_sds) + 1e-6)
+    terms = terms[:, ~np.isnan(terms).any(0)]  # A chain that broke down is left out.
     log_probs = special.logsumexp(terms, 1) - np.log(terms.shape[1] * sd)
 print(json.dumps({"nll": -float(log_probs.mean()), "seconds": seconds}))

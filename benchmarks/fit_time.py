@@ -83,7 +83,7 @@ def plot(options, folder):
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(10, 3.4), layout="constrained")
-    for name, axes in zip(PLOTTED, figure.subplots(1, len(PLOTTED)), strict=True):
+    for name, axes in zip(PLOTTED, figure.subplots(1, len(PLOTTED), sharex=True), strict=True):
         split, efforts = written(name, folder), ("quick", "normal", "thorough")
         fits = [ours(*split, effort, Path(folder, "new.dubito")) for effort in efforts]
         trees = answer(options.catboost_python, "catboost_peer.py", *split, "1")

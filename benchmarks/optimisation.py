@@ -1,7 +1,7 @@
 """Bayesian optimisation with the default model, beside random search and a Gaussian process.
 
-All sides start from the same 10 random trials. Each then chooses one trial at a time, but Dubito two
-on Hartmann-6 and within the disc, to save fits.
+All sides start from the same 10 random trials. Each then chooses one trial at a time.
+To save fits, Dubito chooses two on Hartmann-6 and within the disc.
 """
 
 import argparse

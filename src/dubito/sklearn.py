@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
+import polars as pl
 import scipy.sparse
 import torch
 from numpy.typing import NDArray
@@ -69,16 +70,31 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         """
         columns = self._columns(X, fitting=False)
         is_named = hasattr(X, "columns") and list(columns) == list(map(str, X.columns))
-        return self.posterior_.predict_frame(X if is_named else columns, **options)
+        frame = self.posterior_.predict_frame(X if is_named else columns, **options)
+        if self.posterior_.classes is None or options.get("total"):
+            return frame
+        # The labels go back to the type that fit was given, so that they compare with y.
+        places = {text: place for place, text in enumerate(self.classes_.astype(str))}
+        names = [n for n in frame.columns[len(columns) :] if n.endswith(("prediction", "decision"))]
+        labels = {
+            name: self.classes_[[places[text] for text in frame[name]]]
+            for name in names
+            if not name.startswith("p_")
+        }
+        if hasattr(frame, "assign"):
+            return frame.assign(**labels)
+        return frame.with_columns(pl.Series(name, v.tolist()) for name, v in labels.items())
 
     def posterior_for(self, data: Any) -> tuple[TablePosterior, Any]:
-        """Return the posterior, and a pair `(X, y)` as the table that it takes."""
+        """Return the posterior, and an array X or a pair `(X, y)` as the table that it takes."""
         check_is_fitted(self)
         if isinstance(data, tuple | list) and len(data) == 2:
             columns, targets = self._columns(data[0], fitting=False), _one_column(data[1], None)
             check_consistent_length(next(iter(columns.values())), targets)
             targets = targets if self.posterior_.classes is None else targets.astype(str)
             data = columns | {self.posterior_.encoding.outcome.name: targets}
+        elif isinstance(data, np.ndarray):
+            data = self._columns(data, fitting=False)
         return self.posterior_, data
 
     def with_posterior(self, posterior: TablePosterior) -> Self:

@@ -56,3 +56,19 @@ def test_a_stack_is_the_weighted_mixture_of_its_members():
     other = dataclasses.replace(member, draws=member.draws.at(3 * member.draws.weights))
     p = stacking.stack({"a": member, "b": other}, [0.75, 0.25]).predict(torch.ones(1, 1))
     assert (p.mean.item(), p.epistemic.item()) == pytest.approx((1.5, 0.75))
+
+
+@pytest.mark.filterwarnings("ignore::dubito.errors.TrustWarning")
+def test_fitted_posteriors_are_ranked_and_stacked():
+    x = torch.randn(400, 1)
+    y = 2 * x + 0.5 * torch.randn(400, 1)
+    test, method = (x[200:], y[200:]), db.MCLMC(warmup=200, thin=2, draws=20)
+    fitted = {
+        name: db.fit(nn.Linear(1, 1), (x[:200], t[:200]), likelihood="gaussian", method=method)
+        for name, t in (("wrong", -y), ("right", y))
+    }
+    comparison = db.compare(None, None, test, methods=fitted)
+    assert [entry.name for entry in comparison.entries] == ["right", "wrong"]
+    nll = db.evaluate(fitted["right"], test)["nll"]
+    assert comparison.entries[0].scores["nll"] == pytest.approx(nll, rel=1e-5)
+    assert comparison.weights["right"] > 0.95

@@ -46,7 +46,7 @@ def test_both_regressions_tune_to_the_same_highest_evidence():
     assert linear.bic == pytest.approx(3 * math.log(5) + 5 * (1 + math.log(2 * math.pi * 1.1 / 5)))
 
 
-@pytest.mark.filterwarnings("ignore:The (evidence|coefficients)")
+@pytest.mark.filterwarnings("ignore:.*The (evidence|coefficients)")
 @given(st.integers(1, 12), st.integers(1, 12), st.integers(1, 3), st.booleans())
 def test_any_shape_matches_the_dense_marginal_likelihood(rows, columns, outputs, collinear):
     torch.manual_seed(rows)

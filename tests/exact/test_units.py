@@ -113,6 +113,7 @@ def test_timestamps_and_a_constant_give_scikit_learns_coefficients(tick):
 
 @pytest.mark.parametrize(("rows", "weak"), [(100, 40), (30, 40)])
 @pytest.mark.parametrize("outputs", [(), (2,)])
+@pytest.mark.filterwarnings("ignore:Output .. The coefficients can fit every row")
 def test_linear_regression_is_its_standardised_twin(rows, weak, outputs):
     (x, y), new = houses(rows, weak), houses(5, weak)[0]
     x, new = (torch.cat([t, t[:, 1:2].repeat(1, 20)], 1) for t in (x, new))
@@ -125,7 +126,8 @@ def test_linear_regression_is_its_standardised_twin(rows, weak, outputs):
     assert_close(p.mean, expected.mean + y.mean(0))
     assert_close(p.epistemic, expected.epistemic, rtol=1e-6, atol=0)
     assert_close(with_ones(new) @ posterior.mean, p.mean)
-    variance = (with_ones(new) @ posterior.covariance @ with_ones(new).T).diag()
+    covariance = posterior.covariance[0] if outputs else posterior.covariance
+    variance = (with_ones(new) @ covariance @ with_ones(new).T).diag()
     assert_close(variance, p.epistemic.view(5, -1)[:, 0], rtol=1e-6, atol=0)
     drawn = torch.stack([new @ s["weight"][0] + s["bias"][0] for s in posterior.sample(3000)])
     # 4 standard errors at 3,000 draws.

@@ -68,6 +68,8 @@ def test_worked_scores_for_classes(likelihood):
         "accuracy": 0.75,
         "brier": 0.5708,
         "ece": 0.4,
+        "auroc": 0.625,
+        "average_precision": 0.75,
     }
     assert scored(p, [0, 1, 1, 0, -100]) == pytest.approx(expected, rel=1e-6)
 

@@ -67,7 +67,7 @@ def test_the_page_stands_alone_and_fits_the_screen(browser, folder, name, width)
     images = page.evaluate("[...document.images].map(i => [i.naturalWidth, i.width])")
     # A mixture of several models has no picture of chains.
     is_mixed = len(re.findall(r"\d% a (?:network|linear|Gaussian)", page.content())) > 1
-    assert len(images) == 10 - is_mixed
+    assert len(images) == 9 - is_mixed
     assert all(natural > 0 and shown > 0.6 * natural for natural, shown in images)
     verdict = page.locator("#verdict")
     assert "can be trusted" in verdict.inner_text()
@@ -121,7 +121,7 @@ def test_compare_ranks_on_the_same_folds_and_saves_the_stack(folder):
 
 
 def test_suggest_finds_the_unusual_and_the_heaviest(folder, monkeypatch):
-    monkeypatch.setattr("dubito.decisions._HEAT", 30)
+    monkeypatch.setattr("dubito.decisions.choosing._HEAT", 30)
     new = pl.read_csv(folder / "new.csv")
     odd = new[:1].with_columns(bill_depth_mm=pl.lit(40.0))
     pl.concat([new, odd, odd]).write_csv(folder / "pool.csv")
@@ -144,3 +144,21 @@ def test_suggest_finds_the_unusual_and_the_heaviest(folder, monkeypatch):
     assert light["lower"][0] < 3000
     likely = suggested("class.dubito", "new.csv", "--goal", "max", "--label", "chinstrap")
     assert set(likely["species"]) == {"Chinstrap"}
+
+
+def test_the_banner_sets_a_rare_class_beside_guessing(browser, tmp_path):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=4000)
+    table = pl.DataFrame(
+        {"x": x, "buys": np.where(x + 2 * rng.normal(size=4000) > 3.5, "Yes", "No")}
+    )
+    model, new = db.fit_table(table[:2000], "buys", method="logistic"), table[2000:]
+    db.report(model, new, tmp_path / "r.html")
+    page = browser.new_page(viewport={"width": 1280, "height": 740}, offline=True)
+    page.goto((tmp_path / "r.html").as_uri())
+    banner, buys = page.inner_text("#verdict"), new.sort("x")["buys"] == "Yes"
+    page.close()
+    assert f"Only {buys.mean():.0%} of the rows" in banner
+    assert f"holds {buys[-200:].sum() / buys.sum():.0%} of those {buys.sum()} cases" in banner
+    assert "guessing would find 10%" in banner
+    assert not re.search("nats|R-hat|NLL|epistemic|posterior", banner)

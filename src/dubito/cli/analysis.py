@@ -198,6 +198,8 @@ def _parsed(bounds: Sequence[str], encoding: "Encoding") -> dict[str, str | tupl
         if "=" not in text:
             raise InputError(f"--bounds is {text!r}. Write COLUMN=LOW:HIGH, as in speed=10:25.")
         name, _, value = text.rpartition("=")
+        if name in parsed:
+            raise InputError(f"--bounds names {name} twice.")
         parts = value.split(":")
         is_pair = len(parts) % 2 == 0 and key_of(name) not in labelled
         half = len(parts) // 2

@@ -159,9 +159,9 @@ def predict(
         writing.require_format(out)
     posterior, rows, unfamiliar = files.table_model(model, device), 0, 0
     encoding = posterior.encoding
-    asked: dict[str, Any] = {"above": above, "positive": positive, "cost": cost}
+    asked: dict[str, Any] = {"level": level, "above": above, "positive": positive, "cost": cost}
     questions = Questions.of(
-        posterior.classes, level=level, quantiles=quantiles, total=total, by=by, **asked
+        posterior.classes, posterior.adjustments, quantiles=quantiles, total=total, by=by, **asked
     )
     with posterior.opened(data, flags.options()) as tables:
         # A first pass, so that a bad cell stops it before any output.

@@ -115,7 +115,7 @@ def _named(methods: Any) -> dict[str, Any]:
     named: dict[str, Any] = {}
     for key, entry in methods.items() if isinstance(methods, Mapping) else enumerate(methods):
         if isinstance(entry, Posterior | HoldsPosterior) and not isinstance(entry, type):
-            name = f"{brief(as_posterior(entry, 'compare').method).partition('(')[0]}, fitted"
+            name = f"fitted {brief(as_posterior(entry, 'compare').method).partition('(')[0]}"
             name += f" ({key})" * (name in named)
         else:
             name = brief(as_method(entry)).removesuffix("()")

@@ -98,6 +98,8 @@ class Comparison:
         if self.weights:
             mix = ", ".join(f"{w:.0%} {name}" for name, w in self.weights.items() if w >= 0.005)
             lines.append(f"Stacked as {mix}, the nll is {self.stacked_nll:.3f}.")
+            if (best := self.entries[0].name) not in self.weights:
+                lines.append(f"That leaves out {best}, whose draws do not mix with the others'.")
         return "\n".join(lines)
 
 
@@ -110,7 +112,8 @@ def ranked(
     if not results:
         errors = (f"{name}: {error}" for name, error in failures.items())
         raise FitError(" ".join(["every method failed.", *errors]))
-    if len({result.values["nll"].shape for result in results.values()}) > 1:
+    first, *others = (result.values["target"].cpu() for result in results.values())
+    if not all(t.shape == first.shape and t.allclose(first, equal_nan=True) for t in others):
         raise InputError("the posteriors score different targets among the test rows.")
     order = sorted(results, key=lambda name: results[name].values["nll"].mean().item())
     best = results[order[0]].values

@@ -1,6 +1,7 @@
 """This module chooses rows to label or to try, among candidates or within bounds."""
 
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
@@ -10,18 +11,23 @@ from torch import Tensor
 from dubito.decisions import searching
 from dubito.decisions.gains import Goal, information, sign_of
 from dubito.decisions.objective import Limits, Objective
-from dubito.errors import InputError
-from dubito.posterior import Posterior, as_posterior
+from dubito.errors import InputError, TrustWarning
+from dubito.posterior import Posterior
+from dubito.posterior.base import with_data
 from dubito.predictive import Predictive
 from dubito.settings import real_number, whole_number
 
 Rule = Literal["improvement", "thompson"]
+#: These are masks of the rows to prefer, the most important first.
+Wishes = tuple[Tensor, ...]
 #: So many candidates are weighed against each other at once, which bounds the memory.
 _HEAT = 4000
 #: Rows are shortlisted so that their draws hold at most so many numbers, which bounds the memory.
 _SHORTLIST_ELEMENTS = 2**25
 #: Rows whose draws have a squared correlation this near to 1 are copies of each other.
 _COPY = 1e-6
+#: It warns if no candidate has even this chance of meeting the limits.
+_HOPELESS = 0.01
 
 
 class Suggestions(NamedTuple):
@@ -59,7 +65,11 @@ def to_label(
     >>> db.decisions.to_label(posterior, [0.0, 5.0, 1.0], count=1).rows
     tensor([1])
     """
-    count, posterior = whole_number("count", count, at_least=1), as_posterior(posterior, "to_label")
+    count, pending = (
+        whole_number("count", count, at_least=1),
+        with_data(posterior, pending, "to_label")[1],
+    )
+    posterior, candidates = with_data(posterior, candidates, "to_label")
     box = searching.box_for(posterior, candidates, bounds)
     if box is not None:
         score = searching.differentiable(posterior, lambda p: information(p).clamp_min(1e-30).log())
@@ -111,9 +121,9 @@ def to_try(
         rule: "improvement" takes the greatest expected improvement, each over those chosen before
             it too. "thompson" takes the best candidate under one draw each.
         label: For classes: the one whose probability is the target, by its place in `probs`.
-        bounds: The least and the greatest value of each input, as `(low, high)`. For a table model
-            it is a mapping from some columns to such pairs or to a label, and each other column
-            keeps to its training range.
+        bounds: The least and the greatest value of each input, as `(lows, highs)`. For a table
+            model it is a mapping from some columns to `(low, high)` or to one value, and each other
+            column keeps to its training range.
         pending: Runs that have started and have no result yet, in the form of the candidates.
             They count as chosen already.
         output: With several outputs, the index of the one that is the goal.
@@ -128,7 +138,11 @@ def to_try(
     >>> db.decisions.to_try(posterior, None, bounds=([-3], [3])).rows
     tensor([[3.]], dtype=torch.float64)
     """
-    count, posterior = whole_number("count", count, at_least=1), as_posterior(posterior, "to_try")
+    count, pending = (
+        whole_number("count", count, at_least=1),
+        with_data(posterior, pending, "to_try")[1],
+    )
+    posterior, candidates = with_data(posterior, candidates, "to_try")
     seed = whole_number("seed", seed, at_least=0)
     objective = Objective.of(posterior, goal, label, output, limits)
     if rule not in ("improvement", "thompson"):
@@ -143,14 +157,20 @@ def to_try(
     draws, is_feasible = objective.draws(p)
     count = min(count, len(p) - waiting)
     to_beat = objective.to_beat(posterior, p) if to_beat is None else to_beat
-    is_known = objective.is_known(p, to_beat)
+    is_known, log_chances = objective.is_known(posterior, p, to_beat), objective.log_chances(p)
+    is_repeat = is_known.clone()
+    if is_known.any():
+        is_repeat[waiting:] &= posterior.may_have_seen(candidates)
+    wishes = ~is_repeat, ~is_known
+    if log_chances[waiting:].max() < math.log(_HOPELESS):
+        warnings.warn("No run is likely to meet the limits.", TrustWarning, stacklevel=2)
     if rule == "thompson":
-        chosen, scores = _thompson(draws, is_feasible, is_known, waiting, count, seed)
+        chosen, scores = _thompson(draws, is_feasible, log_chances, wishes, waiting, count, seed)
         scores = objective.sign * scores
     else:
         log_gains = objective.log_gains(p, to_beat).cpu()
         gaps = (draws - to_beat).where(is_feasible, -math.inf)
-        chosen = _greedy_improvement(draws, gaps, log_gains, is_known, waiting, count)
+        chosen = _greedy_improvement(draws, gaps, log_gains, wishes, waiting, count)
         scores = log_gains[chosen].exp() * math.isfinite(to_beat)
     places = torch.tensor(chosen) - waiting
     return Suggestions(places if box is None else candidates[places], scores)
@@ -171,22 +191,29 @@ def tournament(choose: Callable[[Tensor], Suggestions], candidates: int, count: 
 
 
 def _thompson(
-    draws: Tensor, is_feasible: Tensor, is_known: Tensor, waiting: int, count: int, seed: int
+    draws: Tensor,
+    is_feasible: Tensor,
+    log_chances: Tensor,
+    wishes: Wishes,
+    waiting: int,
+    count: int,
+    seed: int,
 ) -> tuple[list[int], Tensor]:
     """Return the best row under one draw each, and its value there."""
     order = torch.randperm(len(draws), generator=torch.Generator().manual_seed(seed))
     index, chosen = order[torch.arange(count) % len(order)], list(range(waiting))
-    deviations, is_taken = _unit_rows((draws - draws.mean(0)).T), torch.zeros_like(is_known)
+    deviations, is_taken = _unit_rows((draws - draws.mean(0)).T), torch.zeros_like(wishes[0])
     is_copy = (deviations @ deviations[:waiting].T > 1 - _COPY).any(1)
     for values, is_met in zip(draws[index], is_feasible[index], strict=True):
         is_taken[chosen] = True
-        eligible = _first_choice(~is_taken, ~is_copy, ~is_known, is_met)
-        chosen.append(int(eligible[values[eligible].argmax()]))
+        eligible = _first_choice(~is_taken, ~is_copy, *wishes, is_met)
+        priority = values if is_met[eligible].any() else log_chances
+        chosen.append(int(eligible[priority[eligible].argmax()]))
     return chosen[waiting:], draws[index, chosen[waiting:]]
 
 
 def _greedy_improvement(
-    draws: Tensor, gaps: Tensor, log_gains: Tensor, is_known: Tensor, waiting: int, count: int
+    draws: Tensor, gaps: Tensor, log_gains: Tensor, wishes: Wishes, waiting: int, count: int
 ) -> list[int]:
     """Choose rows one by one, each for its expected improvement over those before it.
 
@@ -200,10 +227,14 @@ def _greedy_improvement(
         waiting: So many first rows are pending.
     """
     deviations, log_gains = _unit_rows((draws - draws.mean(0)).T), log_gains.clamp_min(-1e200)
-    overlap, is_taken, chosen = torch.zeros_like(log_gains), torch.zeros_like(is_known), list[int]()
+    overlap, is_taken, chosen = (
+        torch.zeros_like(log_gains),
+        torch.zeros_like(wishes[0]),
+        list[int](),
+    )
     gains = log_gains.exp()
     for step in range(waiting + count):
-        eligible = _first_choice(~is_taken, overlap < 1 - _COPY, ~is_known)
+        eligible = _first_choice(~is_taken, overlap < 1 - _COPY, *wishes)
         fallback = log_gains + (1 - overlap).clamp_min(1e-300).log()
         priority = gains if gains[eligible].any() and gains.isfinite().all() else fallback
         chosen.append(step if step < waiting else int(eligible[priority[eligible].argmax()]))

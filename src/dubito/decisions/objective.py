@@ -17,8 +17,8 @@ from dubito.predictive import Predictive
 from dubito.settings import real_number, whole_number
 
 Limits = Mapping[int, tuple[float | None, float | None]]
-#: Data count as free of noise if its sd is below this share of the sd between the predictions.
-_NOISELESS = 0.03
+#: Data count as free of noise if its sd is below this share of the range of the values.
+_NOISELESS = 0.01
 #: A result is known if its sd is below so many of the noise's. At a run itself it is below 1.
 _KNOWN_SDS = 1.5
 #: A known result is still worth a run if it beats the best by so many of its total sds.
@@ -122,16 +122,24 @@ class Objective:
         shortfall = (self._log_chances(means, sds) + math.log(2)).clamp_max(0)
         return values + values.detach().std() * shortfall
 
-    def is_known(self, p: Predictive, to_beat: float) -> Tensor:
+    def is_known(self, posterior: Posterior, p: Predictive, to_beat: float) -> Tensor:
         """Return a mask of the rows that a run would only confirm, as the data have no noise."""
         if p.is_classes or len(p) < 2:
             return torch.zeros(len(p), dtype=torch.bool)
         means, sds = self._moments(p)
         index, noises = self._index(means), p.aleatoric.reshape(len(p), -1).double().sqrt()
         mean, sd, noise = (values[:, index] for values in (means, sds, noises))
-        is_noiseless = noise.median() < _NOISELESS * mean.std()
+        # The candidates of a search lie close together, so the training values set the scale too.
+        values = torch.cat([mean, mean.new_tensor(posterior.target_range or ())])
+        if (inputs := posterior.training_inputs) is not None:
+            values = torch.cat([values, self._moments(posterior.predict(inputs))[0][:, index]])
+        is_noiseless = noise.median() < _NOISELESS * (values.max() - values.min())
         may_gain = self.sign * mean - to_beat > _SURE_SDS * sd.hypot(noise)
         return (is_noiseless & (sd < _KNOWN_SDS * noise) & ~may_gain).cpu()
+
+    def log_chances(self, p: Predictive) -> Tensor:
+        """Return the log of each row's chance of meeting the limits."""
+        return self._log_chances(*self._moments(p)).cpu()
 
     def _best_of(self, p: Predictive) -> float:
         means, sds = self._moments(p)

@@ -73,6 +73,8 @@ def shortlist(box: Box, score: Score, count: int, seed: int) -> Tensor:
     samples = max(_SAMPLES, 2 * spares)
     sobol = torch.quasirandom.SobolEngine(len(box.low), scramble=True, seed=seed)
     shares = sobol.draw(samples, dtype=torch.float64)
+    # Whole numbers and labels round many shares to one point, which would crowd out the rest.
+    shares = shares[np.sort(np.unique(box.points(shares).numpy(), return_index=True, axis=0)[1])]
     with torch.no_grad():
         order = score(box.points(shares)).nan_to_num(-math.inf).argsort(descending=True)
     climbers, passed = shares[order[:_STARTS]], [shares[order[:spares]]]

@@ -127,7 +127,7 @@ def skill(values: Pointwise) -> list[Check]:
 def _is_surely_better(values: Pointwise) -> bool:
     """Tell whether a bounded score or the main one beats guessing by two standard errors."""
     guessed = guessing.pointwise(values)
-    gains = (guessed[name] - values[name] for name in guessed if name != "correct")
+    gains = (guessed[name] - values[name] for name in (guessed.keys() & values) - {"correct"})
     scaled = (gain / gain.abs().max().clamp_min(1e-300) for gain in gains)
     return any(gain.mean() > 2 * standard_error(gain, values["row"]) for gain in scaled)
 

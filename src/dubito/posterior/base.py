@@ -345,7 +345,20 @@ class Posterior(Registered, ABC):
 
     def has_seen(self, data: Any) -> bool:
         """Tell whether many of these rows are known to be among those that it was fitted to."""
-        return False
+        if self.training_inputs is None or not (isinstance(data, tuple | list) and len(data) == 2):
+            return False
+        # Inputs that recur among the training rows will do so among new rows too.
+        are_distinct = len(self.training_inputs.unique(dim=0)) == len(self.training_inputs)
+        return are_distinct and bool(self.may_have_seen(data[0]).double().mean() > 0.5)
+
+    def may_have_seen(self, inputs: Any) -> Tensor:
+        """Return a mask `(rows,)` that is false where a row is surely none of the training rows."""
+        rows = self.arguments(inputs).tensors[0].cpu()
+        if (known := self.training_inputs) is None:
+            return torch.ones(len(rows), dtype=torch.bool)
+        both = torch.cat([known.cpu().float(), rows.float().reshape(len(rows), -1)])
+        codes = both.unique(dim=0, return_inverse=True)[1]
+        return torch.isin(codes[len(known) :], codes[: len(known)])
 
     def coherent(self) -> Self:
         """Return a posterior in which each draw is one function of all the rows."""

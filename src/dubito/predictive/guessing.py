@@ -15,7 +15,7 @@ from dubito.predictive.scores import Pointwise
 def pointwise(values: Pointwise) -> Pointwise:
     """Return the scores that guessing has at each element, with one guess for each column."""
     guessed: Pointwise = {}
-    weights = values.get("weight", torch.ones_like(values["nll"]))
+    weights = values.get("weight", torch.ones_like(values["target"]))
     for rows in by_column(values).values():
         of_one = _of_classes if "correct" in values else _of_numbers
         shares = weights[rows] / weights[rows].sum().clamp_min(1e-300)
@@ -28,7 +28,7 @@ def scores(values: Pointwise) -> dict[str, float]:
     """Return those of the summary scores that mean something for a guess."""
     if "censored" in values:
         return {}
-    weights = values.get("weight", torch.ones_like(values["nll"]))
+    weights = values.get("weight", torch.ones_like(values["target"]))
     shares = weights / weights.sum()
     means = {name: (shares @ column).item() for name, column in pointwise(values).items()}
     if "correct" not in values:
@@ -51,7 +51,7 @@ def _of_classes(targets: Tensor, shares: Tensor) -> Pointwise:
     chances = targets.long().bincount(shares)
     of_target = chances[targets.long()]
     return {
-        "nll": -of_target.clamp_min(1e-300).log(),
+        "nll": of_target.clamp(1e-300, 1).reciprocal().log(),
         "correct": (targets == chances.argmax()).double(),
         "brier": chances.square().sum() - 2 * of_target + 1,
     }

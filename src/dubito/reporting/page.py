@@ -108,7 +108,7 @@ def report(posterior: Any, data: Any, path: str | os.PathLike[str]) -> None:
     gathered = Findings(targets.grid_for(posterior))
     values = scores.pointwise(gathered.noting(posterior.predictions(data)))
     if table is None:
-        inputs = _columns_of(posterior, data)
+        inputs, are_seen = _columns_of(posterior, data), posterior.has_seen(data)
     fresh = [] if are_seen else held_out_checks.of(values, None, _REMEDY)
     stored = [check for check in posterior.checks if check.name not in {c.name for c in fresh}]
     if isinstance(posterior, TablePosterior) and table:

@@ -59,12 +59,15 @@ def _range(feature: Feature, ends: Any) -> tuple[float, float]:
         form = "one of its labels" if is_labels else "a low and a high end, or one value"
         raise InputError(f"the bounds of {name} are {ends!r}. Give {form}.")
     try:
-        low, high = feature.read(read_table({feature.name: list(ends) if is_pair else [ends] * 2}))
+        cells = read_table({feature.name: list(ends) if is_pair else [ends] * 2})
+        low, high = feature.read(cells).tolist()
     except InputError as error:
-        problem = str(error).partition(f"{name}: ")[2].partition(". Correct")[0] or error
-        raise InputError(f"in the bounds of {name}, {problem}.") from None
+        form = "dates such as 2024-12-31" if isinstance(feature, DateFeature) else "plain numbers"
+        raise InputError(f"the bounds of {name} are {ends!r}. Give {form}.") from error
     if isinstance(feature, CategoryFeature) and low < 0:
         raise InputError(f"{name} has no label {ends!r}, but {listed(feature.spellings, 12)}.")
+    if isinstance(feature, NumberFeature) and feature.is_boolean and {low, high} - {0, 1}:
+        raise InputError(f"the bounds of {name} are {ends!r}, and it is true or false.")
     if not low <= high:
         raise InputError(f"the bounds of {name} are {ends!r}. Give both, with the lower first.")
     return low, high

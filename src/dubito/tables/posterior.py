@@ -175,6 +175,7 @@ class TablePosterior(DerivedPosterior):
         """
         questions = Questions.of(
             self.classes,
+            self.adjustments,
             level=level,
             quantiles=quantiles,
             above=above,
@@ -365,6 +366,12 @@ class TablePosterior(DerivedPosterior):
     def has_seen(self, data: Any) -> bool:
         table = self.encoding.labelled(self.read(data))
         return len(table) > 0 and is_training_table(self.encoding, self.row_filter, table)
+
+    def may_have_seen(self, inputs: Any) -> Tensor:
+        values = self.arguments(inputs).args[0]
+        if self.row_filter is None:
+            return torch.ones(len(values), dtype=torch.bool)
+        return torch.from_numpy(self.row_filter.may_hold(self.encoding.inputs(values.cpu())))
 
     @property
     def placement(self) -> Placement:

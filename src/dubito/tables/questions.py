@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from dubito.errors import InputError
+from dubito.predictive import Adjustment, Conformal
 from dubito.settings import real_number
 from dubito.tables.table import key_of, listed
 
@@ -32,6 +33,7 @@ class Questions:
     def of(
         cls,
         classes: Sequence[str] | None,
+        adjustments: Sequence[Adjustment],
         *,
         level: float,
         quantiles: Any,
@@ -46,7 +48,13 @@ class Questions:
         levels = _numbers("--quantiles", () if quantiles is None else quantiles, ",")
         levels = [real_number("a level of --quantiles", q, above=0, below=1) for q in levels]
         above = None if above is None else real_number("--above", above)
-        names = (by,) if isinstance(by, str) else tuple(by or ())
+        names = tuple(map(str, by if isinstance(by, list | tuple) else [] if by is None else [by]))
+        is_conformal = any(isinstance(step, Conformal) for step in adjustments)
+        if is_conformal and classes is None and (total or levels or above is not None):
+            raise InputError(
+                "this model was calibrated conformally, which corrects only each row's interval. "
+                'For --total, --quantiles and --above, calibrate by "temperature" in its place.'
+            )
         if names and not total:
             raise InputError("--by says which rows to sum, so it needs --total.")
         if classes is None and (positive is not None or cost is not None):

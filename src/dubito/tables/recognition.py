@@ -59,6 +59,14 @@ class RowFilter(Registered):
         bits[hashes % len(bits)] = True
         return cls(np.packbits(bits).tobytes().hex(), cutoff, recurrence)
 
+    def may_hold(self, inputs: Tensor) -> np.ndarray:
+        """Return a mask that is true of every row that was entered, and of about half the rest."""
+        bits, hashes = (
+            np.unpackbits(np.frombuffer(bytes.fromhex(self.bits), np.uint8)),
+            _hashes(inputs),
+        )
+        return (hashes > self.cutoff) | (bits[hashes % len(bits)] > 0)
+
     def compare(self, inputs: Tensor) -> tuple[bool, bool]:
         """Tell whether many of these rows were entered, and whether they fill the whole filter."""
         bits = np.unpackbits(np.frombuffer(bytes.fromhex(self.bits), np.uint8))
