@@ -68,7 +68,7 @@ def test_with_few_rows_a_result_is_to_beat_the_best_so_far(runs):
     expected = stats.norm(p.mean.item(), p.std.item()).expect(
         lambda v: v - y.max().item(), lb=y.max().item()
     )
-    assert (chosen.rows.item(), chosen.scores.item()) == (1, pytest.approx(expected, rel=1e-3))
+    assert (chosen.rows.item(), chosen.scores.item()) == (1, pytest.approx(expected, rel=0.03))
 
 
 def test_the_command_searches_numbers_whole_numbers_and_labels(tmp_path, capfd):
@@ -102,3 +102,12 @@ def test_limits_that_nothing_meets_are_warned_of_and_approached(runs, rule):
             posterior, [[1.0, 0.0], [0.0, 1.0]], output=0, limits={1: (2, None)}, rule=rule
         )
     assert chosen.rows.tolist() == [1]
+
+
+def test_a_skewed_result_is_promised_no_value_that_it_cannot_have():
+    generator = np.random.default_rng(0)
+    x = np.linspace(0, 1, 30)
+    y = np.exp(6 * x + 0.7 * generator.normal(size=30))
+    chosen = to_try(db.fit_table({"x": x, "y": y}, "y"), {"x": [1.0, 0.02]}, 2, goal="min")
+    assert chosen.rows[0] == 1
+    assert chosen.scores[1] < 0.01 * y.min()

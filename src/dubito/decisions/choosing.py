@@ -158,10 +158,13 @@ def to_try(
     count = min(count, len(p) - waiting)
     to_beat = objective.to_beat(posterior, p) if to_beat is None else to_beat
     is_known, log_chances = objective.is_known(posterior, p, to_beat), objective.log_chances(p)
-    is_repeat = is_known.clone()
-    if is_known.any():
+    # A search has runs to spare, and few rows may pass for noisy when they are not.
+    is_repeat = is_known | (box is not None and objective.counts_noise)
+    if is_repeat.any():
         is_repeat[waiting:] &= posterior.may_have_seen(candidates)
-    wishes = ~is_repeat, ~is_known
+    # Between its runs, such a model's noise is only the limit of its precision.
+    is_refining = box is not None and objective.counts_noise and not box.is_whole.all()
+    wishes = (~is_repeat,) if is_refining else (~is_repeat, ~is_known)
     if log_chances[waiting:].max() < math.log(_HOPELESS):
         warnings.warn("No run is likely to meet the limits.", TrustWarning, stacklevel=2)
     if rule == "thompson":

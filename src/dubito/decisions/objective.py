@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,6 +24,8 @@ _NOISELESS = 0.01
 _KNOWN_SDS = 1.5
 #: A known result is still worth a run if it beats the best by so many of its total sds.
 _SURE_SDS = 3.0
+#: These gains of a result are summed over, as shares of the training values' range.
+_GAINS = np.geomspace(1e-6, 10, 24)
 
 
 @dataclass(frozen=True)
@@ -30,15 +33,22 @@ class Objective:
     """Every value that an objective returns is signed, so that higher is better.
 
     Attributes:
-        counts_noise: Whether a run's result is to improve, and not its noise-free value. A model of
-            few runs takes a narrow peak for noise, and would otherwise never go back to it.
+        span: The range of the training values where noise counts, and otherwise None.
     """
 
     sign: int
     label: int | None
     output: int | None
     limits: Mapping[int, tuple[float, float]]
-    counts_noise: bool
+    span: float | None
+
+    @property
+    def counts_noise(self) -> bool:
+        """Tell whether a run's result is to improve, and not its noise-free value.
+
+        A model of few runs takes a narrow peak for noise, and would otherwise never go back to it.
+        """
+        return self.span is not None
 
     @classmethod
     def of(
@@ -67,7 +77,8 @@ class Objective:
             None if index is None else whole_number(name, index, at_least=0)
             for name, index in (("label", label), ("output", output))
         )
-        return cls(sign_of(goal), label, output, ranges, posterior.is_sparse)
+        known = posterior.target_range if posterior.is_sparse else None
+        return cls(sign_of(goal), label, output, ranges, known[1] - known[0] if known else None)
 
     def draws(self, p: Predictive) -> tuple[Tensor, Tensor]:
         """Return each draw's noise-free value `(draws, rows)`, and whether it meets the limits."""
@@ -86,13 +97,14 @@ class Objective:
             is_smooth: Take each value as Gaussian, which gives gradients where no draw improves.
                 That is also done where no draw does.
         """
+        if self.span and self.label is None and not (self.output or self.limits):
+            return self._log_gains_of_results(p, to_beat, self.span)
         means, sds = self._moments(p)
         index, logs = self._index(means), self._log_chances(means, sds)
         if not math.isfinite(to_beat):
             return logs
-        sd = p.std.reshape(len(p)).double() if self.counts_noise else sds[:, index]
-        smooth = log_improvement(self.sign * means[:, index] - to_beat, sd)
-        if is_smooth or self.counts_noise:
+        smooth = log_improvement(self.sign * means[:, index] - to_beat, sds[:, index])
+        if is_smooth:
             return logs + smooth
         if p.is_classes:
             gains = (self.draws(p)[0] - to_beat).clamp_min(0).mean(0).to(logs)
@@ -140,6 +152,17 @@ class Objective:
     def log_chances(self, p: Predictive) -> Tensor:
         """Return the log of each row's chance of meeting the limits."""
         return self._log_chances(*self._moments(p)).cpu()
+
+    def _log_gains_of_results(self, p: Predictive, to_beat: float, span: float) -> Tensor:
+        """Integrate the chance of gaining more than g, by the trapezoid rule in log g.
+
+        A Gaussian would promise a skewed or bounded result values that it cannot have.
+        """
+        total = torch.zeros((), dtype=torch.float64)
+        for gain in span * _GAINS:
+            below = p.cdf(self.sign * (to_beat + gain)).reshape(len(p)).double()
+            total = total + gain * (1 - below if self.sign > 0 else below)
+        return (total * math.log(_GAINS[1] / _GAINS[0])).clamp_min(1e-300).log()
 
     def _best_of(self, p: Predictive) -> float:
         means, sds = self._moments(p)
