@@ -171,7 +171,7 @@ def suggest(
         posterior.read(path, flags.options()) if path else None for path in (candidates, pending)
     )
     waiting = None if runs is None else posterior.encoding.values(runs)
-    request = suggesting.Request(count, goal, rule, best, label, waiting, seed)
+    request = suggesting.SuggestionRequest(count, goal, rule, best, label, waiting, seed)
     if table is None:
         output = [request.within(posterior, _parsed(bounds, posterior.encoding))]
     else:

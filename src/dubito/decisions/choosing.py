@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dubito.decisions import searching
 from dubito.decisions.gains import Goal, information, sign_of
-from dubito.decisions.objective import Limits, Objective
+from dubito.decisions.objective import Limits, SearchObjective
 from dubito.errors import InputError, TrustWarning
 from dubito.posterior import Posterior
 from dubito.posterior.base import with_data
@@ -144,7 +144,7 @@ def to_try(
     )
     posterior, candidates = with_data(posterior, candidates, "to_try")
     seed = whole_number("seed", seed, at_least=0)
-    objective = Objective.of(posterior, goal, label, output, limits)
+    objective = SearchObjective.of(posterior, goal, label, output, limits)
     if rule not in ("improvement", "thompson"):
         raise InputError(f'rule is {rule!r}. Choose "improvement" or "thompson".')
     if rule == "thompson" and best is not None:

@@ -29,7 +29,7 @@ _GAINS = np.geomspace(1e-6, 10, 24)
 
 
 @dataclass(frozen=True)
-class Objective:
+class SearchObjective:
     """Every value that an objective returns is signed, so that higher is better.
 
     Attributes:

@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dubito.decisions.objective import Objective
+from dubito.decisions.objective import SearchObjective
 from dubito.errors import InputError
 from dubito.posterior import Posterior
 from dubito.posterior.box import Box
 from dubito.predictive import Predictive
 
-Score = Callable[[Tensor], Tensor]
+PointScore = Callable[[Tensor], Tensor]
 #: So many quasi-random points are scored, and so many of the best then climb, for so many steps.
 _SAMPLES, _STARTS, _STEPS = 1024, 16, 30
 #: A step's length falls from the first share of each range to the second.
@@ -44,7 +44,7 @@ def as_rows(posterior: Posterior, given: Any) -> Tensor:
     return inputs.tensors[0].detach()
 
 
-def differentiable(posterior: Posterior, score: Callable[[Predictive], Tensor]) -> Score:
+def differentiable(posterior: Posterior, score: Callable[[Predictive], Tensor]) -> PointScore:
     """Return a score of predictions as a function of points `(rows, columns)`."""
     return lambda points: score(posterior.differentiable(posterior.arguments(points))).cpu()
 
@@ -52,7 +52,7 @@ def differentiable(posterior: Posterior, score: Callable[[Predictive], Tensor]) 
 def promising(
     posterior: Posterior,
     box: Box,
-    objective: Objective,
+    objective: SearchObjective,
     to_beat: float | None,
     count: int,
     seed: int,
@@ -67,7 +67,7 @@ def promising(
 
 
 @torch.inference_mode(False)
-def shortlist(box: Box, score: Score, count: int, seed: int) -> Tensor:
+def shortlist(box: Box, score: PointScore, count: int, seed: int) -> Tensor:
     """Return distinct points with high scores, of which at least `count` lie apart."""
     spares = max(_MIN_SPARES, _SPARES_EACH * count)
     samples = max(_SAMPLES, 2 * spares)

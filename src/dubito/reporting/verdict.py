@@ -48,7 +48,7 @@ class Gains(NamedTuple):
     Attributes:
         rows, cases: The curve, as shares of all rows and of all cases.
         share: That of the rows which are cases.
-        found: The share of the cases among the `LIKELIEST` rows.
+        recall: The share of the cases among the `LIKELIEST` rows.
         picked: The share of the cases for which the class is the model's first guess.
     """
 
@@ -57,7 +57,7 @@ class Gains(NamedTuple):
     cases: Tensor
     total: int
     share: float
-    found: float
+    recall: float
     picked: float
     lead: Lead
 
@@ -129,8 +129,8 @@ def _gains(values: Pointwise) -> Gains | None:
     if not 0 < share < RARE_SHARE:
         return None
     rows, cases = (others + hits) / len(targets), hits / count
-    found = float(np.interp(LIKELIEST, rows, cases))
+    recall = float(np.interp(LIKELIEST, rows, cases))
     margin = _STANDARD_ERRORS * math.sqrt(LIKELIEST * (1 - LIKELIEST) / count)
-    lead: Lead = "better" if found > LIKELIEST + margin else "unclear"
+    lead: Lead = "better" if recall > LIKELIEST + margin else "unclear"
     picked = values["correct"][targets == label].mean().item()
-    return Gains(label, rows, cases, count, share, found, picked, lead)
+    return Gains(label, rows, cases, count, share, recall, picked, lead)

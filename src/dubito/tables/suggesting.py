@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dubito import decisions
 from dubito.decisions.choosing import Rule, Suggestions, tournament
-from dubito.decisions.objective import Objective
+from dubito.decisions.objective import SearchObjective
 from dubito.tables import answers
 from dubito.tables.posterior import TablePosterior
 from dubito.tables.questions import class_index
@@ -16,7 +16,7 @@ from dubito.tables.table import Table
 
 
 @dataclass(frozen=True)
-class Request:
+class SuggestionRequest:
     """A request holds the options of `dubito suggest`, with any pending runs as their values."""
 
     count: int
@@ -37,7 +37,7 @@ class Request:
         values, best = posterior.encoding.values(table), self.best
         # Every round of the tournament must measure improvement against the same value.
         if best is None and self.goal != "learn" and self.rule == "improvement":
-            objective = Objective.of(posterior, self.goal, self._label(posterior), None, None)
+            objective = SearchObjective.of(posterior, self.goal, self._label(posterior), None, None)
             pieces = posterior.predict_pieces(values, values)
             best = objective.sign * max(objective.to_beat(posterior, p) for p, _ in pieces)
         rows, scores = tournament(

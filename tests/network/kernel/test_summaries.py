@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from scipy import stats
 from torch.testing import assert_close
@@ -78,6 +78,7 @@ def assert_same_numbers(fast, plain):
     spread=st.sampled_from([0.02, 0.5, 3.0]),
     log_sd=st.sampled_from([-6.0, -1.0, 1.0]),
 )
+@example(kind="free", components=1, extrapolates=False, draws=2, rows=120, spread=0.5, log_sd=-6.0)
 def test_numbers_match_torch(kind, components, extrapolates, draws, rows, spread, log_sd):
     torch.manual_seed(rows)
     outcome = replace(FREE, **KINDS[kind], components=components, extrapolates=extrapolates)

@@ -134,7 +134,8 @@ def test_the_command_prints_both_scores_and_draws_both_pictures(tmp_path, capsys
     words = f"fit {tmp_path}/t.csv --target sales --group store --method linear".split()
     assert main([*words, "--report", f"{tmp_path}/t.html"]) == 0
     out, err = capsys.readouterr()
-    assert out.split("Scores")[1].splitlines()[1].split() == ["new", "groups", "later", "shuffled"]
+    headings = out.split("Scores")[1].splitlines()[1].split()
+    assert headings == ["new", "groups", "guessing", "later", "shuffled"]
     assert '"date", which is taken as the time' in err
     page = (tmp_path / "t.html").read_text()
     assert 'id="series"' in page

@@ -207,13 +207,14 @@ static dvec latent_quantile(const Part *parts, int64_t count, int64_t draws, dou
     dvec last_step = 4 * (high - low);
     dmask is_open = low < high;
     for (int round = 0; round < MAX_QUANTILE_STEPS && d_any(is_open); round++) {
-        dvec below = {0}, density = {0}, slope = {0}, bell;
+        dvec below = {0}, density = {0}, slope = {0}, sharpness = {0}, bell;
         for (const Part *part = parts; part < parts + count; part++) {
             dvec z = (side * part->loc - value) * part->inverse_scale;
             below += part->share * d_above(z, &bell);
             bell *= part->share * part->inverse_scale;
             density += bell;
-            slope += bell * z * part->inverse_scale;
+            bell *= part->inverse_scale;
+            slope += bell * z, sharpness += bell;
         }
         low = d_choose(below < aim, value, low), high = d_choose(below < aim, high, value);
         /* On log F, which is nearly a parabola in a tail. */
@@ -224,6 +225,8 @@ static dvec latent_quantile(const Part *parts, int64_t count, int64_t draws, dou
         dmask is_trusted = (low <= next) & (next <= high) & (d_abs(step) < last_step);
         dmask is_near = d_abs(miss) < QUANTILE_TOLERANCE;
         is_near &= d_abs(correction) < CORRECTION_TOLERANCE;
+        /* In the trough between two parts the correction vanishes, however long the step is. */
+        is_near &= d_abs(newton) * sharpness <= CORRECTION_TOLERANCE * density;
         next = d_choose(is_open, d_choose(is_trusted, next, middle), value);
         is_open &= ~(is_trusted & is_near) & (low < middle) & (middle < high);
         last_step = 0.9 * d_abs(next - value), value = next;
