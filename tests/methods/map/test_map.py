@@ -22,10 +22,8 @@ def test_map_finds_the_mode(dtype, batch_size):
 
 @brief
 def test_validation_data_stop_overfitting():
-    model, train, held_out, test = mlp(3, 32, 32, 2), wave(60), wave(60), wave(500)
-    # At the rate that a trial would choose, the path is chaotic and rounding decides the result.
-    method = db.MAP(learning_rate=0.003)
-    options = {"likelihood": "heteroscedastic", "method": method, "prior": db.priors.Normal()}
+    model, train, held_out, test = mlp(3, 32, 32, 1), wave(60), wave(60), wave(500)
+    options = {"likelihood": "gaussian", "method": db.MAP(), "prior": db.priors.Normal()}
     stopped = db.fit(model, train, validation=held_out, **options)
     assert (
         db.evaluate(stopped, test)["nll"]
