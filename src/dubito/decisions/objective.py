@@ -34,6 +34,7 @@ class SearchObjective:
 
     Attributes:
         span: The range of the training values where noise counts, and otherwise None.
+        is_skewed: Otherwise a result is taken as Gaussian, which guides a search better.
     """
 
     sign: int
@@ -41,6 +42,7 @@ class SearchObjective:
     output: int | None
     limits: Mapping[int, tuple[float, float]]
     span: float | None
+    is_skewed: bool
 
     @property
     def counts_noise(self) -> bool:
@@ -78,7 +80,8 @@ class SearchObjective:
             for name, index in (("label", label), ("output", output))
         )
         known = posterior.target_range if posterior.is_sparse else None
-        return cls(sign_of(goal), label, output, ranges, known[1] - known[0] if known else None)
+        span = known[1] - known[0] if known else None
+        return cls(sign_of(goal), label, output, ranges, span, posterior.is_skewed)
 
     def draws(self, p: Predictive) -> tuple[Tensor, Tensor]:
         """Return each draw's noise-free value `(draws, rows)`, and whether it meets the limits."""
@@ -97,14 +100,15 @@ class SearchObjective:
             is_smooth: Take each value as Gaussian, which gives gradients where no draw improves.
                 That is also done where no draw does.
         """
-        if self.span and self.label is None and not (self.output or self.limits):
-            return self._log_gains_of_results(p, to_beat, self.span)
         means, sds = self._moments(p)
         index, logs = self._index(means), self._log_chances(means, sds)
         if not math.isfinite(to_beat):
             return logs
-        smooth = log_improvement(self.sign * means[:, index] - to_beat, sds[:, index])
-        if is_smooth:
+        if self.span and self.is_skewed:
+            return logs + self._log_gains_of_results(p, to_beat, self.span)
+        sd = p.std.reshape(len(p)).double() if self.counts_noise else sds[:, index]
+        smooth = log_improvement(self.sign * means[:, index] - to_beat, sd)
+        if is_smooth or self.counts_noise:
             return logs + smooth
         if p.is_classes:
             gains = (self.draws(p)[0] - to_beat).clamp_min(0).mean(0).to(logs)
@@ -156,7 +160,7 @@ class SearchObjective:
     def _log_gains_of_results(self, p: Predictive, to_beat: float, span: float) -> Tensor:
         """Integrate the chance of gaining more than g, by the trapezoid rule in log g.
 
-        A Gaussian would promise a skewed or bounded result values that it cannot have.
+        A Gaussian would promise a skewed result values that it cannot have.
         """
         total = torch.zeros((), dtype=torch.float64)
         for gain in span * _GAINS:

@@ -335,6 +335,11 @@ class Posterior(Registered, ABC):
         return False
 
     @property
+    def is_skewed(self) -> bool:
+        """Tell whether the target was fitted on a scale like a logarithm's."""
+        return False
+
+    @property
     def training_inputs(self) -> Tensor | None:
         """Return the training rows' inputs, if the posterior holds them."""
         return None

@@ -390,6 +390,10 @@ class TablePosterior(DerivedPosterior):
         inputs, rows = len(self.encoding.features), self.training_rows or math.inf
         return self.target_range is not None and rows <= min(_SPARSE_ROWS, _ROWS_AN_INPUT * inputs)
 
+    @property
+    def is_skewed(self) -> bool:
+        return getattr(self.encoding.outcome, "transform", None) is not None
+
     def coherent(self) -> Self:
         return replace(self, inner=self.inner.coherent())
 
