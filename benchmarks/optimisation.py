@@ -1,7 +1,7 @@
 """Bayesian optimisation with the default model, beside random search and a Gaussian process.
 
-All sides start from the same 10 random trials. The process then chooses one trial at a time, and
-Dubito two, to save fits.
+All sides start from the same 10 random trials. Each then chooses one trial at a time. To save fits,
+Dubito chooses two on Hartmann-6 and within the disc.
 """
 
 import argparse
@@ -29,12 +29,19 @@ HARTMANN_CENTRES = 1e-4 * torch.tensor(
 def branin(unit):
     a, b = 15 * unit[:, 0] - 5, 15 * unit[:, 1]
     valley = b - 5.1 / (4 * math.pi**2) * a**2 + 5 / math.pi * a - 6
-    return valley**2 + 10 * (1 - 1 / (8 * math.pi)) * a.cos() + 10 - 0.397887
+    return valley**2 + 10 * (1 - 1 / (8 * math.pi)) * a.cos() + 10
 
 
 def hartmann(unit):
     wells = (-(HARTMANN_RATES * (unit[:, None] - HARTMANN_CENTRES) ** 2).sum(2)).exp()
-    return 3.32237 - wells @ torch.tensor([1, 1.2, 3, 3.2], dtype=unit.dtype)
+    return -wells @ torch.tensor([1, 1.2, 3, 3.2], dtype=unit.dtype)
+
+
+#: Each problem's minimum, inputs and trials, and how many of those Dubito chooses at a time.
+PROBLEMS = (
+    ("Branin", branin, 5 / (4 * math.pi), 2, 30, 1),
+    ("Hartmann-6", hartmann, -3.322368, 6, 60, 2),
+)
 
 
 def disc(unit):
@@ -77,12 +84,12 @@ def within_disc(function, x, count):
     return db.decisions.to_try(model, None, count, goal="min", seed=len(x), **options).rows
 
 
-def trials(function, size, total, choose, seed):
+def trials(function, size, total, count, choose, seed):
     warnings.simplefilter("ignore")
     torch.manual_seed(seed)
     x = torch.rand(10, size).double()
     while len(x) < total:
-        x = torch.cat([x, choose(function, x, min(2, total - len(x)))])
+        x = torch.cat([x, choose(function, x, min(count, total - len(x)))])
     return x
 
 
@@ -103,15 +110,15 @@ def main():
         return Parallel(options.jobs)(delayed(trials)(*arguments, seed) for seed in seeds)
 
     print("| Problem | Trials | Dubito | Gaussian process | Random |\n" + "|---" * 5 + "|")
-    for name, f, size, total in (("Branin", branin, 2, 30), ("Hartmann-6", hartmann, 6, 60)):
-        sides = (runs(f, size, total, side) for side in (by_default, by_process, at_random))
-        cells = [cell([f(x).min() for x in side]) for side in sides]
+    for name, f, least, size, total, count in PROBLEMS:
+        sides = (runs(f, size, total, count, side) for side in (by_default, by_process, at_random))
+        cells = [cell([f(x).min() - least for x in side]) for side in sides]
         print(f"| {name} | {total} |", *cells, flush=True)
     angles = torch.linspace(0, 2 * math.pi, 10**6).double()
     least = branin(torch.tensor([0.6, 0.55]) + 0.25 * torch.stack([angles.cos(), angles.sin()], 1))
     ours, random = (
         cell([branin(x).where(disc(x) <= 0, math.inf).min() - least.min() for x in side])
-        for side in (runs(branin, 2, 30, choose) for choose in (within_disc, at_random))
+        for side in (runs(branin, 2, 30, 2, choose) for choose in (within_disc, at_random))
     )
     print("| Branin within a disc | 30 |", ours, "|", random)
 

@@ -27,6 +27,7 @@ from .methods.elliptical import EllipticalSlice as EllipticalSlice
 from .methods.ensemble.method import Ensemble as Ensemble
 from .methods.hamiltonian.method import HMC as HMC
 from .methods.hamiltonian.method import NUTS as NUTS
+from .methods.ivon import IVON as IVON
 from .methods.laplace.method import Laplace as Laplace
 from .methods.map import MAP as MAP
 from .methods.mclmc.method import MCLMC as MCLMC

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dubito.checks import Check, judge, updated, warn_about
 from dubito.data import Shard
-from dubito.diagnostics import held_out_checks
+from dubito.diagnostics import held_out_checks, quality
 from dubito.errors import InputError, TrustWarning
 from dubito.posterior import Posterior, with_data
 from dubito.predictive import Adjustment, Conformal, Predictive, Temperature
@@ -100,11 +100,8 @@ def _best_temperature(posterior: Posterior, data: Any) -> tuple[Temperature, Che
     count = sum(int(p.likelihood.observed(p.align(targets)).sum()) for p, targets in pairs)
 
     def nll(log_value: float) -> float:
-        scaled, total = Temperature(math.exp(log_value)), 0.0
-        for p, targets in pairs:
-            losses = scaled(p).losses(targets, p.censored)
-            total += (losses if p.weights is None else losses * p.weights).sum().item()
-        return total
+        scaled = Temperature(math.exp(log_value))
+        return quality.summed_nll((scaled(p).scored_like(p), targets) for p, targets in pairs)
 
     bound = math.log(_MAX_TEMPERATURE)
     best = minimize_scalar(nll, bounds=(-bound, bound), options={"xatol": 1e-7}).x
@@ -128,5 +125,7 @@ def _averaged_over_draws(p: Predictive, targets: Tensor) -> tuple[Predictive, Te
     labels = p.align(targets.to(logits.device))
     observed = p.likelihood.observed(labels)
     averaged = Predictive(logits[observed][None].double(), "categorical")
-    averaged.weights = p.weights
+    averaged.weights, averaged.probabilities = (
+        None if values is None else values[observed] for values in (p.weights, p.probabilities)
+    )
     return averaged, labels[observed].long()

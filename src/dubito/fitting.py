@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,31 +10,36 @@ import torch
 from torch import nn
 
 from dubito.checks import Check, warn_about, worst_of_each
-from dubito.data import Shard
+from dubito.data import BatchReader, Shard
 from dubito.diagnostics import baselines, fit_checks, held_out_checks, novelty, quality
+from dubito.errors import InputError
 from dubito.inference import Problem, identity
-from dubito.likelihoods import Likelihood
+from dubito.likelihoods import LikelihoodChoice
 from dubito.methods.base import Method, as_method
 from dubito.methods.laplace import default
+from dubito.methods.laplace.method import Laplace
 from dubito.methods.units import in_standard_units
 from dubito.network import Output, placement_of
 from dubito.posterior import NetworkPosterior, Posterior
-from dubito.priors import PriorChoice
+from dubito.priors import Prior, PriorChoice, holds_tensors
 from dubito.runtime import Run, seeded
 from dubito.runtime.precision import without_autocast
 from dubito.runtime.run import exclusive
+from dubito.settings import brief, whole_number
 
 
 def fit(
     model: nn.Module | Sequence[nn.Module],
     data: Any,
     *,
-    likelihood: str | Likelihood,
+    likelihood: LikelihoodChoice,
     method: Method | None = None,
-    prior: PriorChoice | None = None,
+    prior: PriorChoice | Posterior | None = None,
     validation: Any = None,
     batch_size: int | None = None,
+    batch: BatchReader | None = None,
     output: Output = None,
+    max_rows: int | None = None,
     seed: int = 0,
     progress: bool | None = None,
     n_jobs: int | None = None,
@@ -49,13 +54,18 @@ def fit(
         data: An `(X, y)` pair, a `Dataset`, or a re-iterable of batches such as a `DataLoader`.
             Under torchrun, `db.Shard` of any of these.
         likelihood: "gaussian", "heteroscedastic", "student_t", "poisson", "bernoulli",
-            "categorical", or an object from `db.likelihoods`.
+            "categorical", an object from `db.likelihoods`, or a loss such as
+            `nn.CrossEntropyLoss()`.
         method: How to infer, with its settings. None is for a model that is trained: it picks
             the settings of `db.Laplace` that suit the model, and says which.
-        prior: One for all parameters, or a mapping by name pattern. None lets the method choose.
+        prior: One for all parameters, a mapping by name pattern, or a Gaussian posterior from
+            which to go on learning. None lets the method choose.
         validation: Unseen rows in any form of `data`, for early stopping and for checks.
         batch_size: Rows in a training step, for a pair or a `Dataset`.
+        batch: Turns a batch of any form into `(inputs, targets)`, or `(inputs, targets, weights)`
+            with a weight for each row. The posterior keeps it, to read further batches.
         output: Picks the tensor from what the model returns: an index, a name or a function.
+        max_rows: Laplace's curvature is estimated from so many random rows, and scaled to all.
         seed: On one machine and engine, a seed gives one posterior for any `n_jobs`.
         progress: Show bars on standard error. None shows them in a terminal or a notebook.
         n_jobs: Processes for members and chains, or threads for the fused kernel; -1 for all cores,
@@ -76,18 +86,24 @@ def fit(
     '3 ± 0.7'
     """
     method, run = None if method is None else as_method(method), Run.start(seed, n_jobs, progress)
-    options = {"prior": prior, "validation": validation, "batch_size": batch_size, "output": output}
+    options: dict[str, Any] = {"prior": prior, "validation": validation, "batch_size": batch_size}
+    options |= {"batch": batch, "output": output}
+    if max_rows is not None:
+        max_rows = whole_number("max_rows", max_rows, at_least=1)
+        if method is not None and not isinstance(getattr(method, "method", method), Laplace):
+            raise InputError(
+                f"max_rows is for Laplace's curvature, and {brief(method)} needs all the rows."
+            )
     # Shards can have no checkpoint, and every process should say so.
     folder, device = None if isinstance(data, Shard) else checkpoint, placement_of(model).device
     with exclusive(folder), _neutral(run, device):
-        # A list of models is refused later, and a prior's patterns may name any parameter.
-        if (
-            method is None
-            and not isinstance(model, list | tuple)
-            and not isinstance(prior, Mapping)
-        ):
+        # A list of models is refused later, and a prior may speak of any parameter.
+        is_general = prior is None or (isinstance(prior, Prior) and not holds_tensors(prior))
+        if method is None and is_general and not isinstance(model, list | tuple):
             options["prepare"] = default.with_last_layer_only
         problem = Problem.pose(model, data, likelihood, **options)
+        if max_rows is not None and max_rows < problem.rows:
+            problem = replace(problem, max_rows=max_rows)
         if method is None:
             method, choice = default.chosen(problem)
             problem = replace(problem, checks=(choice, *problem.checks))
@@ -115,7 +131,8 @@ def fitted(problem: Problem, method: Method, run: Run) -> Posterior:
             posterior = replace(posterior, familiarity=survey.familiarity())
         if problem.validation is not None:
             checks += _on_validation_rows(problem, posterior, method.remedy)
-    return replace(posterior, checks=worst_of_each(checks), point=None)
+    observations = problem.observations if posterior.draws.log_noise.numel() else 0
+    return replace(posterior, checks=worst_of_each(checks), point=None, observations=observations)
 
 
 def _on_validation_rows(problem: Problem, posterior: NetworkPosterior, remedy: str) -> list[Check]:

@@ -7,10 +7,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from dubito.data import BatchReader
 from dubito.errors import InputError
 from dubito.exact.posterior import ExactPosterior
 from dubito.inference.flat_prior import completed
-from dubito.likelihoods import Categorical, Likelihood, as_likelihood
+from dubito.likelihoods import Categorical, Likelihood, as_likelihood, chosen_likelihood
 from dubito.network import Output
 from dubito.posterior import Draws, Empirical, NetworkPosterior, Posterior
 from dubito.priors import PriorChoice
@@ -27,15 +28,17 @@ def load(
     likelihood: Likelihood | None = None,
     prior: PriorChoice | None = None,
     output: Output = None,
+    batch: BatchReader | None = None,
 ) -> Posterior:
     """Open a saved posterior. Nothing in the file is run as code.
 
     Args:
         path: A file written by `Posterior.save` or by `dubito fit`.
-        model: Gives the architecture, device and type; its weights are ignored. A model
-            fitted to a table needs none.
+        model: Gives the architecture, device and type; its weights are ignored, unless the
+            file was saved with `base=False`. A model fitted to a table needs none.
         likelihood, prior, output: Where these were the user's own code, the file has only
             their names, so pass them again. Predicting needs no prior.
+        batch: As for `fit`, since a file cannot hold a function.
 
     >>> import pathlib, tempfile
     >>> line = db.exact.linear_regression([0, 1, 2], [0, 2, 4], prior_precision=1e-6, noise_sd=1)
@@ -47,7 +50,7 @@ def load(
     """
     header, tensors = container.read(path := as_path(path))
     try:
-        return deserialise(header, tensors, model, likelihood, prior, output)
+        return deserialise(header, tensors, model, likelihood, prior, output, batch)
     except InputError as error:
         raise InputError(f"cannot load {path}: {error}") from error.__cause__
 
@@ -59,6 +62,7 @@ def deserialise(
     likelihood: Likelihood | None = None,
     prior: PriorChoice | None = None,
     output: Output = None,
+    batch: BatchReader | None = None,
 ) -> Posterior:
     """Invert `Posterior.serialise`, of this release or of an earlier one."""
     import_exports()
@@ -67,7 +71,8 @@ def deserialise(
         if isinstance(built, ExactPosterior) and (likelihood, prior, output) != (None, None, None):
             raise InputError("an exact model has no likelihood, prior or output to pass again.")
         if isinstance(built, NetworkPosterior):
-            return _with_users_code(built, model, likelihood, prior, output)
+            built = _with_users_code(built, model, likelihood, prior, output)
+            built.network.placement = built.network.placement._replace(reader=batch)
         return built
 
     header, tensors = migrate(header, tensors)
@@ -85,8 +90,8 @@ def _with_users_code(
     stored: Any = posterior.network
     if (model := posterior.blueprint.build() if posterior.blueprint else model) is None:
         raise InputError("it needs the model's architecture. Call db.load(path, model).")
-    draws, output = posterior.draws, _or_given("output", stored.output, output)
-    network = stored.restored(model, draws, output)
+    output = _or_given("output", stored.output, output)
+    network, draws = stored.restored(model, posterior.draws, output)
     likelihood = _or_given("likelihood", posterior.likelihood, likelihood)
     if isinstance(likelihood, Categorical):
         likelihood = replace(likelihood, **stored.resolved)
@@ -118,7 +123,7 @@ def _with_users_code(
 def _or_given(name: str, stored: Any, given: Any) -> Any:
     """Return the stored setting, or the one given where the file holds only its name."""
     if not isinstance(stored, codec.Custom):
-        parsed = as_likelihood(given) if name == "likelihood" and isinstance(given, str) else given
+        parsed = chosen_likelihood(given) if name == "likelihood" and given is not None else given
         # The data settled a Categorical's settings, so the user's own may lack them.
         if parsed not in (None, stored) and not type(parsed) is type(stored) is Categorical:
             raise InputError(f"its {name} is {stored!r}, which cannot be replaced.")

@@ -5,13 +5,14 @@ Give one for all parameters, or a mapping by name pattern.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from dubito.settings import Settings
+from dubito.settings import Settings, brief, real_number
 
 __all__ = ["Laplace", "Normal", "Prior", "ScaleMixture", "StudentT", "Uniform"]
 
@@ -40,23 +41,63 @@ class Prior(Settings, ABC):
         return -math.inf, math.inf
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Normal(Prior):
     """Each weight is Gaussian: w ~ N(mean, 1/precision).
 
+    Either setting may be a tensor, which is copied. It has the shape of each parameter that the
+    prior is for, or as the prior of all of them it is flat, as `parameters_to_vector` makes it.
+
     >>> Normal(precision=3.0).log_prob(torch.tensor([0.0, 1.0]))
     tensor([-0.3696, -1.8696])
+    >>> model = nn.Linear(2, 1)
+    >>> around = {name: Normal(mean=p, precision=100) for name, p in model.named_parameters()}
+    >>> around["weight"]
+    Normal(precision=100.0, mean=tensor of shape (1, 2))
     """
 
-    precision: float = 1.0
-    mean: float = 0.0
+    precision: Any = 1.0
+    mean: Any = 0.0
 
     def __post_init__(self) -> None:
-        self._real("precision", above=0)
-        self._real("mean")
+        for name, above in (("precision", 0), ("mean", -math.inf)):
+            if not getattr(given := getattr(self, name), "ndim", 0):
+                self._real(name, above=above)
+                continue
+            values = torch.as_tensor(given).detach()
+            values = values.to(torch.promote_types(values.dtype, torch.float32), copy=True)
+            if not (is_valid := values.isfinite() & (values > above)).all():
+                real_number(f"a value of {self._label(name)}", values[~is_valid][0], above=above)
+            object.__setattr__(self, name, values)
+
+    @property
+    def has_tensors(self) -> bool:
+        return isinstance(self.precision, Tensor) or isinstance(self.mean, Tensor)
+
+    def map_tensors(self, change: Callable[[Tensor], Tensor]) -> "Normal":
+        tensors = {name: change(v) for name, v in vars(self).items() if isinstance(v, Tensor)}
+        return replace(self, **tensors) if tensors else self
 
     def log_prob(self, weights: Tensor) -> Tensor:
-        return _normal_log_prob(weights - self.mean, self.precision)
+        precision, mean = (
+            value.to(weights) if isinstance(value, Tensor) else value
+            for value in (self.precision, self.mean)
+        )
+        return _normal_log_prob(weights - mean, precision)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Normal) or type(self) is not type(other):
+            return False
+        return all(
+            torch.equal(*(torch.as_tensor(v, dtype=torch.float64).cpu() for v in (value, theirs)))
+            for value, theirs in ((self.precision, other.precision), (self.mean, other.mean))
+        )
+
+    def __hash__(self) -> int:
+        return hash(repr(self))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(precision={brief(self.precision)}, mean={brief(self.mean)})"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -150,12 +191,19 @@ class Uniform(Prior):
         return self.low, self.high
 
 
-def _normal_log_prob(offset: Tensor, precision: float) -> Tensor:
-    return 0.5 * (math.log(precision / (2 * math.pi)) - precision * offset.square())
+def _normal_log_prob(offset: Tensor, precision: Any) -> Tensor:
+    log: Any = torch.log if isinstance(precision, Tensor) else math.log
+    return 0.5 * (log(precision / (2 * math.pi)) - precision * offset.square())
 
 
 #: One prior for all parameters, or priors by shell pattern; the first that matches counts.
 PriorChoice = Prior | Mapping[str, Prior]
+
+
+def holds_tensors(prior: PriorChoice) -> bool:
+    """Tell whether any of the priors has a number for each weight."""
+    priors = prior.values() if isinstance(prior, Mapping) else [prior]
+    return any(getattr(each, "has_tensors", False) for each in priors)
 
 
 DEFAULT_PRIOR = Normal(precision=1.0)

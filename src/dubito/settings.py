@@ -5,6 +5,8 @@ import numbers
 from math import inf, isfinite
 from typing import Any
 
+import numpy as np
+
 from dubito.errors import InputError
 from dubito.registry import Registered
 
@@ -46,6 +48,21 @@ class Settings(Registered):
             value = real_number(self._label(name), getattr(self, name), **limits)
             object.__setattr__(self, name, value)
 
+    def _weights(self, *names: str) -> None:
+        """Store a number or an array of any shape as plain numbers, in nested tuples."""
+        for name in self._given(names):
+            given = getattr(self, name)
+            try:
+                values = np.array(given.tolist() if hasattr(given, "tolist") else given, float)
+            except (TypeError, ValueError):
+                values = np.array(np.nan)
+            if not (np.isfinite(values).all() and (values >= 0).all() and values.any()):
+                raise InputError(
+                    f"{self._label(name)} is {given!r}. Give finite numbers of at least 0, and "
+                    "not all of them 0."
+                )
+            object.__setattr__(self, name, _nested(values))
+
     def _choice(self, name: str, *options: str) -> None:
         if (value := getattr(self, name)) not in options:
             raise InputError(f"{self._label(name)} is {value!r}. Choose from {options}.")
@@ -64,13 +81,19 @@ class Settings(Registered):
         return [name for name in names if getattr(self, name) is not None or name not in optional]
 
 
+def _nested(values: Any) -> Any:
+    return tuple(map(_nested, values)) if values.ndim else values.item()
+
+
 def brief(value: Any) -> str:
     """Format settings as they would be typed, without those left at their defaults."""
+    if getattr(value, "ndim", 0):
+        return f"tensor of shape {tuple(value.shape)}"
     if not isinstance(value, Settings) or not dataclasses.is_dataclass(value):
         return value if isinstance(value, str) else repr(value)
     given = []
     for field in dataclasses.fields(value):
         default = field.default_factory() if callable(field.default_factory) else field.default
-        if (item := getattr(value, field.name)) != default:
+        if getattr(item := getattr(value, field.name), "ndim", 0) or item != default:
             given.append(f"{field.name}={repr(item) if isinstance(item, str) else brief(item)}")
     return f"{type(value).__name__}({', '.join(given)})"

@@ -10,12 +10,12 @@ from torch import nn
 
 from dubito.checks import updated
 from dubito.comparison.ranking import Comparison, MethodResult, attempt, ranked
-from dubito.data import Data
+from dubito.data import BatchReader, Data
 from dubito.diagnostics import fit_checks, held_out_checks
 from dubito.errors import InputError
 from dubito.fitting import fitted, posed
 from dubito.inference import Problem
-from dubito.likelihoods import Likelihood
+from dubito.likelihoods import LikelihoodChoice
 from dubito.methods.base import Method, all_methods, as_method
 from dubito.methods.map import MAP, trained_start
 from dubito.network import Output
@@ -30,11 +30,12 @@ def compare(
     data: Any,
     test: Any,
     *,
-    likelihood: str | Likelihood | None = None,
+    likelihood: LikelihoodChoice | None = None,
     methods: Sequence[Method | Posterior] | Mapping[str, Method | Posterior] | None = None,
-    prior: PriorChoice | None = None,
+    prior: PriorChoice | Posterior | None = None,
     validation: Any = None,
     batch_size: int | None = None,
+    batch: BatchReader | None = None,
     output: Output = None,
     seed: int = 0,
     progress: bool | None = None,
@@ -74,7 +75,7 @@ def compare(
             raise InputError(
                 f"{next(iter(fresh))} is yet to be fitted. Give model, data and likelihood."
             )
-        with posed(model, data, likelihood, run, **options) as problem:
+        with posed(model, data, likelihood, run, batch=batch, **options) as problem:
             test = problem.test_rows(test)
             checks = fit_checks.looks_trained(problem) if len(problem.starts) == 1 else []
             if any(check.verdict != "ok" for check in checks):

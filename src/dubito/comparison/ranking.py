@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from dubito.comparison import stacking
-from dubito.diagnostics.held_out_checks import standard_error
+from dubito.diagnostics.held_out_checks import resampled, standard_error
 from dubito.errors import FitError, InputError, summarise
 from dubito.inference.ranking import Entry
 from dubito.plots import style
@@ -115,22 +116,29 @@ def ranked(
     first, *others = (result.values["target"].cpu() for result in results.values())
     if not all(t.shape == first.shape and t.allclose(first, equal_nan=True) for t in others):
         raise InputError("the posteriors score different targets among the test rows.")
-    order = sorted(results, key=lambda name: results[name].values["nll"].mean().item())
+    order = sorted(results, key=lambda name: _losses(results[name].values).mean().item())
     best = results[order[0]].values
     entries = tuple(_entry(name, results[name], best) for name in order)
     inners = {name: inner(result.posterior) for name, result in results.items()}
     members = stacking.stackable(inners, order)
     if len(members) < 2:
         return Comparison(entries, failures, {}, None, None)
-    log_densities = -torch.stack([results[name].values["nll"] for name in members], dim=1)
+    evenly = [resampled(results[name].values) for name in members]
+    log_densities = -torch.stack([values["nll"] for values in evenly], dim=1)
     shares = stacking.weights(log_densities).tolist()
-    nll = -stacking.held_out_log_density(log_densities, best["row"]).mean().item()
+    nll = -stacking.held_out_log_density(log_densities, evenly[0]["row"]).mean().item()
     weights = dict(zip(members, shares, strict=True))
     return Comparison(entries, failures, weights, stacking.stack(members, shares), nll)
 
 
+def _losses(values: Pointwise) -> Tensor:
+    """Return each target's NLL times its weight, with the weights scaled to a mean of 1."""
+    weights = values.get("weight", torch.ones(1))
+    return (values["nll"] * weights / weights.mean()).where(weights > 0, 0)
+
+
 def _entry(name: str, result: MethodResult, best: Pointwise) -> Entry:
-    gaps = (result.values["nll"] - best["nll"]).nan_to_num(0, 1e30)
+    gaps = (_losses(result.values) - _losses(best)).nan_to_num(0, 1e30)
     return Entry(
         name,
         scores.summarise(result.values),

@@ -1,7 +1,8 @@
 """This module stores curvature block by block, each in its eigenbasis."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -45,6 +46,42 @@ class CurvatureBlock(Registered):
         widths = [shapes[name].numel() // len(self.values) for name in self.names]
         parts = zip(self.names, matrices.split(widths, dim=-1), strict=True)
         return {name: part.contiguous().view(-1, *shapes[name]) for name, part in parts}
+
+    def to(self, dtype: torch.dtype, device: torch.device | None = None) -> Self:
+        values, left, right = (
+            tensor if tensor is None else tensor.to(device, dtype)
+            for tensor in (self.values, self.left, self.right)
+        )
+        return replace(self, values=values, left=left, right=right)  # type: ignore[arg-type]
+
+    def partial_trace(self, side: int) -> Tensor:
+        """Return the matrix summed over the other side, in float64: 0 is the left, 1 the right."""
+        sums, basis = self.values.double().sum(1 - side), (self.left, self.right)[side]
+        return sums.diag() if basis is None else basis.double() * sums @ basis.double().T
+
+    def diagonal_in(self, left: Tensor | None, right: Tensor | None) -> Tensor:
+        """Return the matrix's diagonal in other orthogonal bases. None is the standard one."""
+        values = self.values
+        for ours, theirs in ((self.left, left), (self.right, right)):
+            if ours is not None:
+                values = (ours if theirs is None else theirs.T @ ours).square() @ values
+            elif theirs is not None:
+                values = theirs.T.square() @ values
+            values = values.T
+        return values.contiguous()
+
+
+@dataclass(frozen=True)
+class RelativeBlock(CurvatureBlock):
+    """This block's values are a curvature's diagonal over that of a prior's precision.
+
+    Attributes:
+        prior: The prior's diagonal.
+        log_determinant: Summed over all blocks, what those diagonals add to the prior's own.
+    """
+
+    prior: Tensor | float = 1.0
+    log_determinant: float = 0.0
 
 
 def diagonalised(matrix: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:

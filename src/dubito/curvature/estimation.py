@@ -39,7 +39,6 @@ class CurvatureRequest:
 
     Attributes:
         groups: The parameters, those of one layer together if they may share a block.
-        precisions: For "full" under unequal priors: the block is then relative to these.
     """
 
     structure: Structure
@@ -48,7 +47,6 @@ class CurvatureRequest:
     likelihood: Likelihood
     log_noise: Tensor
     rows: int
-    precisions: Mapping[str, float] | None = None
 
     @property
     def names(self) -> list[str]:
@@ -235,16 +233,10 @@ class CurvatureEstimator:
             self._accumulate(name, part)
 
     def _dense_block(self) -> CurvatureBlock:
-        """Diagonalise the dense matrix, scaled by the prior's standard deviations."""
-        request, matrix = self._request, self._sums["dense"].double()
-        shapes = self._point.network.layout.shapes
-        precisions = request.precisions or dict.fromkeys(request.names, 1.0)
-        sds = [matrix.new_full((shapes[n].numel(),), precisions[n] ** -0.5) for n in request.names]
-        sd = torch.cat(sds)
-        values, vectors = torch.linalg.eigh(sd[:, None] * matrix * sd)
+        request, dtype = self._request, self._point.weights.dtype
+        values, vectors = torch.linalg.eigh(self._sums["dense"].double())
         values = values if request.kind == "hessian" else values.clamp_min(0)
-        dtype = self._point.weights.dtype
-        basis = (sd[:, None] * vectors).to(dtype).contiguous()
+        basis = vectors.to(dtype).contiguous()
         return CurvatureBlock(tuple(request.names), values[None].to(dtype), right=basis)
 
 

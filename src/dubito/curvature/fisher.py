@@ -29,16 +29,16 @@ def ggn_columns(
     is_exact = columns is not None
     if columns is None:
         columns = distribution.log_prob(distribution.sample())[..., None]
-    columns = (columns * observed[..., None])[0].reshape(len(outputs), -1)
-    return columns if batch.weights is None else columns * batch.weights.sqrt()[:, None], is_exact
+    roots = (observed * batch.weights_like(observed)).sqrt().to(columns.dtype)
+    return (columns * roots[..., None])[0].reshape(len(outputs), -1), is_exact
 
 
 def empirical_columns(
     likelihood: Likelihood, outputs: Tensor, batch: Batch, log_noise: Tensor
 ) -> tuple[Tensor, bool]:
     """Return the one column of the empirical Fisher matrix, which is each row's log-likelihood."""
-    terms = log_likelihood(likelihood, outputs[None], batch._replace(weights=None), log_noise)
-    terms = terms if batch.weights is None else terms * batch.weights.sqrt()
+    roots = None if batch.weights is None else batch.weights.sqrt()
+    terms = log_likelihood(likelihood, outputs[None], batch._replace(weights=roots), log_noise)
     return terms.T.to(outputs.dtype), True
 
 

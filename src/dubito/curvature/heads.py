@@ -120,19 +120,20 @@ class HeadEstimator:
         features = self._head.features(observation)
         outputs = observation.outputs[None].to(features.dtype)
         predicted, _, observed = observe(self._likelihood, outputs, batch, self._log_noise)
-        distribution, observed = predicted.components, observed.reshape(len(features), -1)
+        weights = (observed * batch.weights_like(observed)).reshape(len(features), -1)
+        distribution = predicted.components
         if self._head.family == "softmax":
-            probs = distribution.probs.reshape(len(features), -1) * observed
+            probs = distribution.probs.reshape(len(features), -1)
             # The top class's 1 - p would lose its digits, and with them all of a sure row's share.
             rest = probs.scatter(1, probs.argmax(1, keepdim=True), 0).sum(1, keepdim=True)
-            diagonals = probs * rest.where(probs > 0.5, 1 - probs)
+            diagonals = weights.to(probs) * probs * rest.where(probs > 0.5, 1 - probs)
             of_outputs = diagonals.sum(0)
             if len(of_outputs) <= kronecker.MAX_FACTOR:
-                of_outputs = (-probs.T @ probs).diagonal_scatter(of_outputs)
+                of_outputs = (-probs.T @ (weights * probs).to(probs)).diagonal_scatter(of_outputs)
         else:
             is_sigmoid = self._head.family == "sigmoid"
             precisions = predicted.per_draw().prod(-1) if is_sigmoid else 1 / distribution.variance
-            diagonals = precisions.reshape(len(features), -1) * observed
+            diagonals = precisions.reshape(len(features), -1) * weights
             of_outputs = diagonals.sum(0)
         traces = diagonals.sum(1, keepdim=True)
         # Features far from 0 are nearly collinear with the bias, beyond float32's digits.

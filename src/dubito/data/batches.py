@@ -10,9 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dubito.data import frames, sparse
-from dubito.errors import InputError
+from dubito.data import containers, frames, sparse
+from dubito.errors import InputError, summarise
 from dubito.runtime import BUDGET, is_traced
+
+#: Takes a batch as the user's loader yields it. It returns the inputs, the targets and any weights
+#: of the rows, or one mapping with "labels".
+BatchReader = Callable[[Any], Any]
+#: An encoder-decoder of transformers takes these in the place of the labels.
+DECODER_INPUTS = ("decoder_input_ids", "decoder_inputs_embeds")
 
 
 class Placement(NamedTuple):
@@ -23,6 +29,9 @@ class Placement(NamedTuple):
         arguments: How many positional inputs it was given, where that is known.
         columns: The column names of each data frame that it was given.
         keeps_sparse: Sparse inputs stay as they are until they are cut into rows.
+        takes_labels: The model's outputs depend on `labels`, as a decoder's do on those before.
+        reader: The user's `batch=`. Other data than the training rows may do without it.
+        insists_on_reader: These are the training rows.
     """
 
     device: torch.device
@@ -31,6 +40,9 @@ class Placement(NamedTuple):
     arguments: int | None = None
     columns: frames.FrameColumns = ()
     keeps_sparse: bool = False
+    takes_labels: bool = False
+    reader: BatchReader | None = None
+    insists_on_reader: bool = False
 
     def fitted_to(self, inputs: "Inputs") -> "Placement":
         """Return this placement with the form of the training inputs."""
@@ -67,11 +79,17 @@ class Inputs:
         args: tuple[Any, ...] = ()
         kwargs: dict[str, Any] = {}
         if isinstance(given, Mapping):
-            kwargs = {key: value for key, value in given.items() if key != "labels"}
+            kwargs = {k: v for k, v in given.items() if k != "labels" or placement.takes_labels}
         elif isinstance(given, tuple | list) and not is_nested_numbers(given):
             args = tuple(given)
         else:
-            args = (given if is_array(given) else convert(given),)
+            is_ready = is_array(given) or containers.is_container(given)
+            args = (given if is_ready else convert(given),)
+        if placement.takes_labels and not kwargs.keys() & {"labels", *DECODER_INPUTS}:
+            raise InputError(
+                "the model predicts each token from those before it, so its inputs need "
+                '"labels" or "decoder_input_ids" too.'
+            )
         args, kwargs = frames.matched((args, kwargs), placement.columns)
         inputs = cls(args, kwargs, placement.by_rows, frames.columns_of((args, kwargs)))
         inputs = inputs.map(lambda v: placement.put(convert(v)) if is_array(v) else v)
@@ -81,7 +99,14 @@ class Inputs:
     def values(self) -> list[Any]:
         """Return the arguments, with any containers among them replaced by what they hold."""
         leaves: list[Any] = []
-        self.map(leaves.append)
+        self.map(lambda value: leaves.append(value) or value)  # type: ignore[func-returns-value]
+        return leaves
+
+    @property
+    def outer_values(self) -> list[Any]:
+        """Return the same, but with objects such as graphs left whole."""
+        leaves: list[Any] = []
+        self.map(leaves.append, opens_objects=False)
         return leaves
 
     @property
@@ -102,7 +127,7 @@ class Inputs:
         """Return the length that all arguments share, or None if they cannot be cut into rows."""
         lengths = [
             value.shape[0] if isinstance(value, Tensor) and value.ndim else None
-            for value in self.values
+            for value in self.outer_values
             if not isinstance(value, bool | int | float | str | None)
         ]
         # Under torch.export a length may be a symbol, which any comparison would pin down.
@@ -152,21 +177,27 @@ class Inputs:
         return self.map_tensors(lambda _: next(remaining))
 
     def require_finite(self, rows_before: int = 0) -> None:
-        for tensor in self.tensors:
+        """Refuse NaN and infinity, but in an object, of which the model may use only a part."""
+        tensors = [value for value in self.outer_values if isinstance(value, Tensor)]
+        for tensor in tensors:
             # A mask that is added to attention scores holds -inf by design.
-            is_mask = tensor.ndim > 1 and len(self.tensors) > 1 and _is_additive_mask(tensor)
+            is_mask = tensor.ndim > 1 and len(tensors) > 1 and _is_additive_mask(tensor)
             if not is_mask:
                 require_finite(tensor, "the inputs", rows_before)
 
-    def map(self, convert: Callable[[Any], Any]) -> "Inputs":
-        """Apply `convert` to every argument, looking inside dicts and sequences of arrays."""
+    def map(self, convert: Callable[[Any], Any], *, opens_objects: bool = True) -> "Inputs":
+        """Apply `convert` to every argument, looking inside whatever holds arrays."""
 
         def visit(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                return convert(value)
             if type(value) is dict:
                 return {key: visit(item) for key, item in value.items()}
             # Lists of numbers or of text are opaque, and so are never cut into rows.
             if type(value) in (list, tuple) and any(is_array(v) or type(v) is dict for v in value):
                 return type(value)(map(visit, value))
+            if opens_objects and containers.is_container(value):
+                return containers.rebuilt(value, convert)
             return convert(value)
 
         return Inputs(tuple(map(visit, self.args)), visit(self.kwargs), self.by_rows, self.columns)
@@ -178,8 +209,10 @@ class Batch(NamedTuple):
     Attributes:
         labelled: It came as one mapping with "labels", so the model may compute a loss of its own.
         offsets: What is added to the model's outputs before the likelihood reads them.
-        weights: A factor on each row's log-likelihood.
+        weights: A factor on each row's log-likelihood, or on each of its targets'.
         bounds: `(rows, 2)`. Where these differ, the target is only known to lie between them.
+        probabilities: Soft labels, with the classes last. Each target is then a label drawn from
+            them, for whatever needs a single one.
     """
 
     inputs: Inputs
@@ -188,36 +221,27 @@ class Batch(NamedTuple):
     offsets: Tensor | None = None
     weights: Tensor | None = None
     bounds: Tensor | None = None
+    probabilities: Tensor | None = None
 
     @classmethod
     def of(cls, given: Any, placement: Placement) -> "Batch":
-        """Read an `(inputs, targets)` pair, or a mapping with the key "labels"."""
+        """Read an `(inputs, targets)` pair, a mapping with "labels", or what the reader takes."""
         if isinstance(given, Batch):
             extras = (None if t is None else t.to(placement.device) for t in given.extras)
             placed = given.inputs.map_tensors(placement.put)
             return cls(placed, given.targets.to(placement.device), given.labelled, *extras)
-        if isinstance(given, Mapping):
-            if "labels" not in given:
-                raise InputError(
-                    f'a batch is a mapping with the keys {list(given)} and no "labels". '
-                    'Put the targets under "labels", or give (inputs, targets).'
-                )
-            inputs, targets = given, given["labels"]
-        elif isinstance(given, tuple | list) and len(given) == 2:
-            inputs, targets = given
-        else:
-            size = f" of {len(given)} items" if isinstance(given, tuple | list) else ""
-            raise InputError(
-                f"a batch is a {type(given).__name__}{size}. It must be (inputs, targets), with "
-                'several inputs in a tuple of their own, or a mapping with "labels".'
-            )
+        inputs, targets, weights = _parts(given, placement)
         targets = sparse.dense(as_tensor(targets, "the targets")).to(placement.device)
         if targets.ndim == 0:
             raise InputError(
                 "a batch has a single number as its targets, so it looks like one row. "
                 "Put the rows in a DataLoader, or give (X, y)."
             )
-        return cls(Inputs.of(inputs, placement), targets, isinstance(given, Mapping))
+        labelled = isinstance(inputs, Mapping) and "labels" in inputs
+        if placement.takes_labels and isinstance(inputs, Mapping):
+            inputs = {"labels": targets, **inputs}
+        weights = None if weights is None else _row_weights(weights, targets)
+        return cls(Inputs.of(inputs, placement), targets, labelled, weights=weights)
 
     @property
     def rows(self) -> int:
@@ -231,7 +255,14 @@ class Batch(NamedTuple):
     @property
     def extras(self) -> tuple[Tensor | None, ...]:
         """Return what it may carry for each row, beside the inputs and the targets."""
-        return self.offsets, self.weights, self.bounds
+        return self.offsets, self.weights, self.bounds, self.probabilities
+
+    def weights_like(self, elements: Tensor) -> Tensor:
+        """Return a weight for each of the target elements `(rows, ...)`, in their shape."""
+        if self.weights is None:
+            return torch.ones_like(elements, dtype=torch.float32)
+        by_row = self.weights.reshape(self.rows, -1)
+        return by_row.expand(-1, elements[0].numel()).reshape(elements.shape)
 
     def take(self, rows: slice | Tensor) -> "Batch":
         extras = (None if tensor is None else tensor[rows] for tensor in self.extras)
@@ -250,6 +281,51 @@ class Batch(NamedTuple):
             yield from (self.take(slice(i, i + step)) for i in range(0, self.rows, step))
 
 
+def _parts(given: Any, placement: Placement) -> tuple[Any, Any, Any]:
+    """Return a batch's inputs, its targets, and its weights or None."""
+    is_pair, is_read = isinstance(given, tuple | list) and len(given) == 2, False
+    if placement.reader is not None:
+        try:
+            given, is_read = placement.reader(given), True
+        except Exception as error:
+            is_plain = is_pair or (isinstance(given, Mapping) and "labels" in given)
+            if placement.insists_on_reader or not is_plain:
+                kind = type(given).__name__
+                raise InputError(f"batch= fails on a {kind} ({summarise(error)}).") from error
+    if isinstance(given, Mapping):
+        if "labels" not in given:
+            raise InputError(
+                f'a batch is a mapping with the keys {list(given)} and no "labels". Put the '
+                'targets under "labels", give (inputs, targets), or say where they are by batch=.'
+            )
+        return given, given["labels"], None
+    if isinstance(given, tuple | list) and len(given) in (2, 2 + is_read):
+        return given[0], given[1], given[2] if len(given) > 2 else None
+    size = f" of {len(given)} items" if isinstance(given, tuple | list) else ""
+    if is_read:
+        raise InputError(
+            f"batch= returns a {type(given).__name__}{size}. It must return (inputs, targets) or "
+            "(inputs, targets, weights)."
+        )
+    raise InputError(
+        f"a batch is a {type(given).__name__}{size}. It must be (inputs, targets), with several "
+        'inputs in a tuple of their own, or a mapping with "labels". For any other form, give fit '
+        "or load a function batch= that returns (inputs, targets) or (inputs, targets, weights)."
+    )
+
+
+def _row_weights(given: Any, targets: Tensor) -> Tensor:
+    weights = as_tensor(given, "the weights").to(targets.device)
+    if weights.shape not in (targets.shape[:1], (len(targets), 1)):
+        raise InputError(
+            f"the weights have shape {tuple(weights.shape)}, and the batch has {len(targets)} "
+            "rows. Give one weight for each row."
+        )
+    if not (is_valid := weights.isfinite() & (weights >= 0)).all():
+        raise InputError(f"a row's weight is {weights[~is_valid][0]:g}. It must be 0 or more.")
+    return weights.flatten().to(torch.promote_types(weights.dtype, torch.float32))
+
+
 def join(batches: Sequence[Batch]) -> list[Batch]:
     """Concatenate neighbouring batches that share a signature, keeping the order of the rows."""
     runs: list[list[Batch]] = []
@@ -264,7 +340,8 @@ def join(batches: Sequence[Batch]) -> list[Batch]:
 
 def batch_signature(batch: Batch) -> list[Any]:
     """Return what two batches share if they differ only in their rows."""
-    return [*inputs_signature(batch.inputs), (batch.targets.shape[1:], batch.targets.dtype)]
+    extras = [None if tensor is None else tensor.shape[1:] for tensor in batch.extras]
+    return [*inputs_signature(batch.inputs), (batch.targets.shape[1:], batch.targets.dtype), extras]
 
 
 def inputs_signature(inputs: Inputs) -> list[Any]:

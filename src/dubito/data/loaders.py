@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset, RandomSampler
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler, default_collate
 
 from dubito.data import samplers
-from dubito.errors import InputError
+from dubito.errors import InputError, summarise
 from dubito.runtime import seeded
 
 #: The indices of each batch. They are whatever the data set takes as keys, and mostly integers.
@@ -197,6 +197,17 @@ class _Keys:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("_sampler"), name)
+
+
+def collated(rows: list[Any]) -> Any:
+    """Stack the rows of a data set that came without a loader, as torch does by default."""
+    try:
+        return default_collate(rows)
+    except (TypeError, RuntimeError) as error:
+        raise InputError(
+            f"the data set's rows cannot be stacked ({summarise(error)}). Give a DataLoader that "
+            "collates them, such as PyTorch Geometric's for graphs."
+        ) from error
 
 
 def unsampled(source: Any) -> Iterable[Any]:

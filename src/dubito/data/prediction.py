@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
 
+from dubito.data import containers
 from dubito.data.batches import (
     Inputs,
     Placement,
@@ -13,7 +14,7 @@ from dubito.data.batches import (
     is_array,
     is_nested_numbers,
 )
-from dubito.data.loaders import SampledLoader, unsampled
+from dubito.data.loaders import SampledLoader, collated, unsampled
 from dubito.data.sources import DEFAULT_BATCH_SIZE
 from dubito.errors import InputError
 
@@ -21,22 +22,36 @@ from dubito.errors import InputError
 def input_batches(source: Any, placement: Placement) -> Iterator[Inputs]:
     """Yield the inputs of a DataLoader or Dataset by batch, and anything else as one batch."""
     if not isinstance(source, DataLoader | Dataset):
-        yield from _dense_pieces(Inputs.of(source, placement))
+        is_whole = isinstance(source, Mapping) or containers.is_container(source)
+        inputs = _by_reader(source, placement) if is_whole else None
+        yield from _dense_pieces(Inputs.of(source if inputs is None else inputs, placement))
         return
     if isinstance(source, Dataset):
-        batches, rows = unsampled(DataLoader(source, DEFAULT_BATCH_SIZE)), 0
+        batches, rows = unsampled(DataLoader(source, DEFAULT_BATCH_SIZE, collate_fn=collated)), 0
     else:
         sampled = SampledLoader.of(source)
         batches, rows = (unsampled(source), 0) if sampled is None else sampled.for_prediction()
-    parts = (
-        Inputs.of(_without_targets(batch, placement.arguments), placement) for batch in batches
-    )
+    parts = (Inputs.of(_without_targets(batch, placement), placement) for batch in batches)
     for inputs in _joined(parts, rows) if rows else parts:
         yield from _dense_pieces(inputs)
 
 
-def _without_targets(batch: Any, arguments: int | None) -> Any:
-    """Return a batch's inputs, given how many positional ones the model was fitted with."""
+def _by_reader(batch: Any, placement: Placement) -> Any:
+    """Return the inputs that `batch=` finds, or None if there are no targets for it to find."""
+    if placement.reader is None or is_array(batch):
+        return None
+    try:
+        parts = placement.reader(batch)
+    except (AttributeError, LookupError, TypeError, ValueError):
+        return None
+    return parts[0] if isinstance(parts, tuple | list) else parts
+
+
+def _without_targets(batch: Any, placement: Placement) -> Any:
+    """Return a batch's inputs, by the form in which the model was fitted."""
+    if (inputs := _by_reader(batch, placement)) is not None:
+        return inputs
+    arguments = placement.arguments
     if not isinstance(batch, tuple | list) or is_nested_numbers(batch):
         return batch
     if len(batch) == 1 or (len(batch) == 2 and _holds_all_inputs(batch[0], arguments)):

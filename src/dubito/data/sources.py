@@ -3,15 +3,16 @@
 import copy
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
-from dubito.data import overlap, samplers
+from dubito.data import containers, overlap, samplers
 from dubito.data.batches import Batch, Placement, is_array, is_nested_numbers, join
-from dubito.data.loaders import SampledLoader, unsampled
+from dubito.data.loaders import SampledLoader, collated, unsampled
 from dubito.data.shards import ProcessGroup, Shard
 from dubito.errors import InputError
 from dubito.settings import whole_number
@@ -38,7 +39,7 @@ class Data:
             batch_size = whole_number("batch_size", batch_size, at_least=1)
         self.name, self.batch_size, self._placement = name, batch_size, placement
         self.processes = ProcessGroup.of(source)
-        self._change: Callable[[Batch], Batch] | None = None
+        self._changes: tuple[Callable[[Batch], Batch], ...] = ()
         if isinstance(source, Shard):
             source = source.data
         elif (sampler := samplers.distributed_part(source)) is not None:
@@ -49,10 +50,11 @@ class Data:
         self._sampled = SampledLoader.of(source)
         if self.processes.is_distributed:
             self._sampled = overlap.without_shared_indices(self._sampled, self.processes, placement)
-        if type(source) is TensorDataset and len(source.tensors) == 2:
+        if type(source) is TensorDataset and len(source.tensors) == 2 and not placement.reader:
             source = source.tensors
         self._source, self._size = source, batch_size or DEFAULT_BATCH_SIZE
-        self._parts = [Batch.of(source, placement)] if _is_one_batch(source) else None
+        is_whole = _is_one_batch(source, placement)
+        self._parts = [Batch.of(source, placement)] if is_whole else None
         is_iterable = isinstance(source, Iterable | Dataset)
         if self._parts is not None:
             _require_same_length(self._parts[0], name)
@@ -132,14 +134,14 @@ class Data:
             raw = sampled.for_training(placement.by_rows) if shuffle else sampled.for_scoring()
         elif isinstance(source, Dataset):
             shuffle = shuffle and not isinstance(source, IterableDataset)
-            raw = DataLoader(source, self._size, shuffle)
+            raw = DataLoader(source, self._size, shuffle, collate_fn=collated)
         elif shuffle and isinstance(source, list | tuple):
             raw = (source[index] for index in torch.randperm(len(source)).tolist())
         else:
             raw = unsampled(source)
         for given in raw:
             if (batch := Batch.of(given, placement)).rows:
-                yield self._change(batch) if self._change else batch
+                yield functools.reduce(lambda result, change: change(result), self._changes, batch)
 
     @functools.cached_property
     def full_batches(self) -> list[Batch]:
@@ -236,12 +238,29 @@ class Data:
         usable = [batch for batch in mixed if batch.rows > 1 or not batch.divisible]
         return self.with_batches(usable)
 
+    def thinned(self, share: float, generator: torch.Generator) -> Iterator[Batch]:
+        """Yield one pass over about `share` of the rows, picked at random. None are kept."""
+        if (rows := self._indices()) and "full_batches" not in vars(self):
+            order = torch.randperm(len(rows), generator=generator)[: math.ceil(share * len(rows))]
+            if len(set(rows)) == len(rows):
+                yield from self._keeping(rows[index] for index in order.tolist())
+                return
+        due = 0.5  # So many rows are owed. Every stretch then has its share, however it is sorted.
+        for index, batch in enumerate(self):
+            due += share * batch.rows
+            if batch.divisible and (count := min(batch.rows, max(int(due), not index))):
+                yield batch.take(torch.randperm(batch.rows, generator=generator)[:count])
+                due -= count
+            elif not batch.divisible and (not index or due >= batch.rows / 2):
+                yield batch
+                due -= batch.rows
+
     def mapped(self, change: Callable[[Batch], Batch]) -> "Data":
         """Return these data with every batch changed. A loader's are changed as they are read."""
         if self._parts is not None:
             return self.with_batches([*map(change, self._parts)])
         data = copy.copy(self)
-        data._change = change  # noqa: SLF001
+        data._changes = (*self._changes, change)  # noqa: SLF001
         if "full_batches" in vars(self):
             data.full_batches = [*map(change, self.full_batches)]
         return data
@@ -264,9 +283,14 @@ def _fingerprints(batch: Batch, *, floats_only: bool = False) -> torch.Tensor:
     return (torch.cat(sums) if sums else torch.zeros(1)).float()
 
 
-def _is_one_batch(source: Any) -> bool:
-    if isinstance(source, Mapping | Batch):
+def _is_one_batch(source: Any, placement: Placement) -> bool:
+    if isinstance(source, Mapping | Batch) or containers.is_graph(source):
         return True
+    if placement.reader is not None:
+        if isinstance(source, tuple | list) and any(map(is_array, source)):
+            return True
+        if containers.is_container(source) and not isinstance(source, Iterable | Dataset):
+            return True
     if not isinstance(source, tuple | list) or len(source) != 2:
         return False
     targets = source[1]

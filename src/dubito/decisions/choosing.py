@@ -112,7 +112,8 @@ def to_try(
     This is one round of Bayesian optimisation, by `expected_improvement` or by Thompson sampling
     (Russo et al. 2018, https://arxiv.org/abs/1707.02038). On data without noise, a run whose
     result the posterior is sure of comes last, unless it surely beats the best. For a table model
-    of few rows, a run's result counts with its noise, and is to beat the best so far.
+    of few rows, a run's result counts with its noise, and is to beat the best so far. A
+    search under such a model starts with its best point, if that is very likely to do so.
 
     Args:
         candidates: Rows in any form that `predict` takes, or None to search within `bounds`.
@@ -164,7 +165,9 @@ def to_try(
         is_repeat[waiting:] &= posterior.may_have_seen(candidates)
     # Between its runs, such a model's noise is only the limit of its precision.
     is_refining = box is not None and objective.counts_noise and not box.is_whole.all()
-    wishes = (~is_repeat,) if is_refining else (~is_repeat, ~is_known)
+    wishes: Wishes = (~is_repeat,) if is_refining else (~is_repeat, ~is_known)
+    if is_refining and rule == "improvement":
+        wishes += (objective.likely_gain(p, to_beat),)
     if log_chances[waiting:].max() < math.log(_HOPELESS):
         warnings.warn("No run is likely to meet the limits.", TrustWarning, stacklevel=2)
     if rule == "thompson":

@@ -24,6 +24,8 @@ _NOISELESS = 0.01
 _KNOWN_SDS = 1.5
 #: A known result is still worth a run if it beats the best by so many of its total sds.
 _SURE_SDS = 3.0
+#: A search runs its best point first if that beats the best run by so many of its own sds.
+_LIKELY_SDS = 2.0
 #: These gains of a result are summed over, as shares of the training values' range.
 _GAINS = np.geomspace(1e-6, 10, 24)
 
@@ -152,6 +154,18 @@ class SearchObjective:
         is_noiseless = noise.median() < _NOISELESS * (values.max() - values.min())
         may_gain = self.sign * mean - to_beat > _SURE_SDS * sd.hypot(noise)
         return (is_noiseless & (sd < _KNOWN_SDS * noise) & ~may_gain).cpu()
+
+    def likely_gain(self, p: Predictive, to_beat: float) -> Tensor:
+        """Return a mask of the best row among those that very likely beat the value, if any does.
+
+        Expected improvement puts off such a run for as long as anything is left to explore, and a
+        search may end at any time.
+        """
+        means, sds = self._moments(p)
+        index = self._index(means)
+        gains = (self.sign * means[:, index] - to_beat).cpu()
+        is_likely = gains > _LIKELY_SDS * sds[:, index].cpu()
+        return is_likely & (torch.arange(len(p)) == gains.where(is_likely, 0).argmax())
 
     def log_chances(self, p: Predictive) -> Tensor:
         """Return the log of each row's chance of meeting the limits."""

@@ -58,12 +58,11 @@ def promising(
     seed: int,
 ) -> tuple[Tensor, float]:
     """Return candidates of high expected improvement, and the value that they are to beat."""
+    best = shortlist(box, differentiable(posterior, objective.feasible_values), 1, seed)
     if to_beat is None:
-        values = differentiable(posterior, objective.feasible_values)
-        best = box.low[None] if objective.counts_noise else shortlist(box, values, 1, seed)
         to_beat = objective.to_beat(posterior, posterior.predict(best))
     gains = differentiable(posterior, lambda p: objective.log_gains(p, to_beat, is_smooth=True))
-    return shortlist(box, gains, count, seed), to_beat
+    return torch.cat([shortlist(box, gains, count, seed), best]).unique(dim=0), to_beat
 
 
 @torch.inference_mode(False)

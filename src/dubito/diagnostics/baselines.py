@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from dubito.diagnostics import quality
+from dubito.diagnostics.quality import summed_nll
 from dubito.inference import Problem
 from dubito.posterior import NetworkPosterior
 from dubito.predictive import Temperature
@@ -41,6 +42,6 @@ def with_one_temperature(problem: Problem, point: NetworkPosterior) -> NetworkPo
     pairs = list(point.predict_batches(quality.many_batches(problem, held_out=True)))
 
     def nll(value: float) -> float:
-        return -sum(Temperature(value)(p).log_prob(y).sum().item() for p, y in pairs)
+        return summed_nll((Temperature(value)(p).scored_like(p), y) for p, y in pairs)
 
     return replace(point, adjustments=(Temperature(best_temperature(nll)),))

@@ -53,7 +53,11 @@ def of(values: Pointwise, baselines: Baselines | None, remedy: str) -> list[Chec
         ]
         doubts = [check for check in each if check.verdict != "ok"]
         checks = each if len(columns) <= MAX_OUTPUTS else [*doubts[:MAX_OUTPUTS], *checks]
-    return checks + (against_the_point(values, baselines) if baselines else [])
+    if baselines is None:
+        return checks
+    model, tempered, name = baselines
+    baselines = Baselines(resampled(model), tempered and resampled(tempered), name)
+    return checks + against_the_point(values, baselines)
 
 
 def resampled(values: Pointwise) -> Pointwise:

@@ -57,7 +57,10 @@ class InputSurvey:
         self._has_labels = self._has_labels and len(quality.output_shape(problem)) <= 1
         examples = [batch.inputs for batch in problem.sample[:_FORMS_TRIED]]
         self._sites: list[Site] = chosen_sites(problem.network, examples, classes=is_class)
-        self._training, self._held_out = _Seen(problem.rows), _Seen(problem.validation_rows)
+        self._training, self._held_out = (
+            _Seen(problem.max_rows or problem.rows),
+            _Seen(problem.validation_rows),
+        )
 
     def observed(self, batch: Batch, head: str | None, *, held_out: bool = False) -> Observation:
         """Run a batch that has not been shown before, and note its features."""

@@ -1,10 +1,11 @@
 """This module measures how well a posterior predicts rows at hand, for tuning and for checks."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from dubito.data import Batch
 from dubito.inference import Problem
@@ -44,7 +45,7 @@ def many_batches(problem: Problem, *, held_out: bool) -> Sequence[Batch]:
     sample, data, rows = problem.sample, problem.data, problem.rows
     if held_out and problem.validation is not None:
         sample, data, rows = problem.validation_sample, problem.validation, problem.validation_rows
-    if not sample or data.processes.is_distributed:
+    if not sample or data.processes.is_distributed or (problem.max_rows and not held_out):
         return sample
     inputs, outputs = sample[0].inputs.elements, problem.network.output_size(sample[0].inputs)
     share = rows / sample[0].rows
@@ -65,13 +66,19 @@ def point_estimate(problem: Problem) -> NetworkPosterior:
     )
 
 
+def summed_nll(predictions: Iterable[tuple[Predictive, Tensor]]) -> float:
+    """Return the NLL of all the observed targets, whose weights are scaled to a mean of 1."""
+    losses, weights = map(
+        torch.cat, zip(*(p.weighted_losses(y) for p, y in predictions), strict=True)
+    )
+    return (losses.where(weights > 0, 0) @ weights / weights.mean()).item() if weights.any() else 0
+
+
 def mean_nll(posterior: NetworkPosterior, batches: Sequence[Batch]) -> float:
     """Return the negative log-likelihood for each observed target."""
-    total, count = 0.0, 0
-    for predictive, targets in posterior.predict_batches(batches):
-        total -= predictive.log_prob(targets).sum().item()
-        count += int(predictive.likelihood.observed(predictive.align(targets)).sum())
-    return total / max(1, count)
+    pairs = (p.weighted_losses(targets) for p, targets in posterior.predict_batches(batches))
+    losses, weights = map(torch.cat, zip(*pairs, strict=True))
+    return (losses.where(weights > 0, 0) @ weights / weights.sum().clamp_min(1e-300)).item()
 
 
 class SkillScore:
@@ -126,13 +133,23 @@ def _share(loss: float, best: float, constant: float) -> float:
 def constant_nll(problem: Problem) -> float:
     """Return the training NLL of the labels' frequencies, or of a Gaussian for each output."""
     parts = [batch.targets.double() for batch in problem.sample]
+    weights = torch.cat([b.weights_like(b.targets).flatten().double() for b in problem.sample])
+    targets = torch.cat([part.flatten() for part in parts])
     if has_classes(problem):
-        labels = torch.cat([part[problem.likelihood.observed(part)] for part in parts])
-        return torch.special.entr(labels.unique(return_counts=True)[1] / len(labels)).sum().item()
+        observed = problem.likelihood.observed(targets)
+        masses = targets[observed].long().bincount(weights[observed])
+        return torch.special.entr(masses / masses.sum().clamp_min(1e-300)).sum().item()
     widths = {part.shape[-1] if part.ndim > 1 else 1 for part in parts}
     width = min(widths) if len(widths) == 1 else 1
-    columns = torch.cat([part.reshape(-1, width) for part in parts])
-    return 0.5 * (2 * math.pi * math.e * columns.var(0, correction=0)).log().mean().item()
+    columns, weights = targets.view(-1, width), weights.view(-1, width)
+    variances = _squared_deviations(columns, weights) / weights.sum(0).clamp_min(1e-300)
+    return 0.5 * (2 * math.pi * math.e * variances).log().mean().item()
+
+
+def _squared_deviations(table: Tensor, weights: Tensor) -> Tensor:
+    """Return each column's weighted sum of squares around its weighted mean."""
+    means = (weights * table).sum(0) / weights.sum(0).clamp_min(1e-300)
+    return (weights * (table - means).square()).sum(0)
 
 
 def with_noise_from_validation(problem: Problem, posterior: NetworkPosterior) -> NetworkPosterior:
@@ -144,11 +161,11 @@ def with_noise_from_validation(problem: Problem, posterior: NetworkPosterior) ->
     log_noise = posterior.draws.log_noise
     if not (problem.validation_sample and log_noise.numel()):
         return posterior
-    pairs = [(p.outputs, y) for p, y in posterior.predict_batches(problem.validation_sample)]
+    pairs = list(posterior.predict_batches(problem.validation_sample))
 
     def nll(shift: float) -> float:
-        shifted = ((Predictive(o, problem.likelihood, log_noise + shift), y) for o, y in pairs)
-        return -sum(predictive.log_prob(y).sum().item() for predictive, y in shifted)
+        arguments = problem.likelihood, log_noise + shift
+        return summed_nll((Predictive(p.outputs, *arguments).scored_like(p), y) for p, y in pairs)
 
     best = 0.0
     for stride in (2, 0.4, 0.08):
@@ -167,33 +184,37 @@ def error_ratio(
     """
     if sum(batch.targets.numel() for batch in batches) < least:
         return None
-    errors, seen = torch.zeros(2, dtype=torch.float64), []
+    errors, seen, counted = torch.zeros(2, dtype=torch.float64), [], []
     for batch in batches:
         outputs = problem.network.checked_outputs(draws.weights, draws.buffers, batch.inputs)
         outputs = outputs if batch.offsets is None else outputs + batch.offsets
         predictive = Predictive(outputs, problem.likelihood, draws.log_noise)
         targets = predictive.align(batch.targets)
+        weights, observed = batch.weights_like(targets), problem.likelihood.observed(targets)
         if not predictive.is_classes:
-            errors += (predictive.mean - targets.double()).square().sum().item()
+            errors += (weights * (predictive.mean - targets.double()).square()).sum().item()
             seen.append(targets.double().reshape(len(targets), -1))
-        elif len(labels := targets[problem.likelihood.observed(targets)]):
+            counted.append(weights.double().reshape(len(targets), -1))
+        elif observed.any():
             values = scores.pointwise([(predictive, batch.targets)])
-            errors += torch.stack([values["nll"].sum(), values["brier"].sum()])
-            seen.append(labels.long())
+            counted.append(weights[observed].double().cpu())
+            errors += torch.stack([values["nll"], values["brier"]]) @ counted[-1]
+            seen.append(targets[observed].long().cpu())
     if predictive.is_classes:
-        counts = torch.cat(seen).unique(return_counts=True)[1].double().cpu()
-        shares = counts / counts.sum()
+        _, kinds, counts = torch.cat(seen).unique(return_inverse=True, return_counts=True)
+        masses = kinds.bincount(torch.cat(counted))
+        shares = masses / masses.sum().clamp_min(1e-300)
         entropy, brier = torch.special.entr(shares).sum(), 1 - shares @ shares
         # A label that occurs once is a new one to a constant, which must spread its chance over
         # all the classes that it has not seen (Good 1953).
         if singles := int((counts == 1).sum()):
             spread = max(1, (predictive.per_draw().shape[-1] - len(counts)) / singles)
             entropy = entropy + singles / counts.sum() * math.log(spread)
-        constant = counts.sum() * torch.stack([entropy, brier])
+        constant = masses.sum() * torch.stack([entropy, brier])
     else:
-        same = len({part.shape[1] for part in seen}) == 1
-        table = torch.cat(seen if same else [part.reshape(-1, 1) for part in seen])
-        constant = (table - table.mean(0)).square().sum().cpu()
+        width = seen[0].shape[1] if len({part.shape[1] for part in seen}) == 1 else 1
+        tables = (torch.cat([p.reshape(-1, width) for p in parts]) for parts in (seen, counted))
+        constant = _squared_deviations(*tables).sum().cpu()
     return min((errors / constant).min().item(), 1e30) if constant.min() > 0 else None
 
 

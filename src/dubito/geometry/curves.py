@@ -11,7 +11,7 @@ from dubito.errors import InputError
 from dubito.fitting import posed
 from dubito.geometry import landscape
 from dubito.inference import Problem, recompute_batch_norm
-from dubito.likelihoods import Likelihood
+from dubito.likelihoods import LikelihoodChoice
 from dubito.methods.subspace import curves
 from dubito.network import Output
 from dubito.plots import style
@@ -60,7 +60,7 @@ def curve(
     models: Sequence[nn.Module],
     data: Any,
     *,
-    likelihood: str | Likelihood,
+    likelihood: LikelihoodChoice,
     prior: PriorChoice | None = None,
     epochs: int | None = None,
     learning_rate: float | None = None,

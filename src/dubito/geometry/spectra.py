@@ -12,7 +12,7 @@ from dubito.curvature.products import Matrix
 from dubito.fitting import posed
 from dubito.geometry import landscape
 from dubito.inference import Problem
-from dubito.likelihoods import Likelihood
+from dubito.likelihoods import LikelihoodChoice
 from dubito.network import Output
 from dubito.plots import style
 from dubito.priors import PriorChoice
@@ -78,7 +78,7 @@ def spectrum(
     model: nn.Module,
     data: Any,
     *,
-    likelihood: str | Likelihood,
+    likelihood: LikelihoodChoice,
     curvature: Matrix = "hessian",
     prior: PriorChoice | None = None,
     per_row: bool = False,

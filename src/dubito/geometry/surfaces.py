@@ -11,7 +11,7 @@ from dubito.errors import InputError
 from dubito.fitting import posed
 from dubito.geometry import landscape, projection, trajectories
 from dubito.inference import Problem
-from dubito.likelihoods import Likelihood
+from dubito.likelihoods import LikelihoodChoice
 from dubito.network import Output
 from dubito.plots import style
 from dubito.posterior import Posterior
@@ -93,7 +93,7 @@ def slices(
     model: nn.Module | Sequence[nn.Module],
     data: Any,
     *,
-    likelihood: str | Likelihood,
+    likelihood: LikelihoodChoice,
     along: Along = "hessian",
     directions: Sequence[int] | None = None,
     posterior: Posterior | None = None,
@@ -140,7 +140,7 @@ def surface(
     model: nn.Module | Sequence[nn.Module],
     data: Any,
     *,
-    likelihood: str | Likelihood,
+    likelihood: LikelihoodChoice,
     along: Along = "hessian",
     directions: Sequence[int] = (0, 1),
     posterior: Posterior | None = None,

@@ -12,7 +12,7 @@ from dubito.errors import InputError
 from dubito.fitting import posed
 from dubito.geometry import landscape
 from dubito.inference import Problem
-from dubito.likelihoods import Likelihood
+from dubito.likelihoods import LikelihoodChoice
 from dubito.methods.swag import sgd
 from dubito.network import Output
 from dubito.plots import style
@@ -56,7 +56,7 @@ def trajectory(
     model: nn.Module | Sequence[nn.Module],
     data: Any,
     *,
-    likelihood: str | Likelihood,
+    likelihood: LikelihoodChoice,
     prior: PriorChoice | None = None,
     rank: int = 20,
     epochs: int | None = None,

@@ -1,5 +1,6 @@
 """This module goes through the data before inference, to find what would go wrong in it."""
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,7 +13,7 @@ from dubito.checks import Check, judge
 from dubito.data import Batch, Data, Inputs
 from dubito.data.batches import batch_signature, join
 from dubito.errors import InputError
-from dubito.likelihoods import Categorical, Likelihood, log_likelihood, observe
+from dubito.likelihoods import Categorical, Likelihood, log_likelihood, observe, with_labels
 from dubito.network import Network
 
 #: Caps on the sample that checks and first guesses use. More would be steadier, but slower.
@@ -35,13 +36,30 @@ class DataSummary(NamedTuple):
     sample: list[Batch]
 
 
+def prepared(
+    data: Data, likelihood: Likelihood, outputs: Tensor, *, is_held_out: bool = False
+) -> Data:
+    """Return the data with the likelihood's options applied, given any outputs of the model.
+
+    Held-out labels are not smoothed, since predictions are to be true of them as they are.
+    """
+    if is_held_out and isinstance(likelihood, Categorical) and likelihood.label_smoothing:
+        likelihood = replace(likelihood, label_smoothing=0.0)
+    like = outputs.new_zeros(()).expand(outputs.shape)
+    return data.mapped(functools.partial(_with_options, likelihood, like))
+
+
+def _with_options(likelihood: Likelihood, outputs: Tensor, batch: Batch) -> Batch:
+    return likelihood.with_class_weights(with_labels(likelihood, batch, outputs), outputs)
+
+
 def scan(data: Data, network: Network, likelihood: Likelihood) -> DataSummary:
     """Check every batch against the network and the likelihood, and summarise the data."""
     rows = batches = observed = 0
     sample: list[Batch] = []
     signatures: list[list[Any]] = []
     to_cache: list[Batch] = []
-    stride, elements = 1, 0
+    stride, elements, has_weight = 1, 0, False
     for batch in data:
         try:
             batch.inputs.require_finite(rows)
@@ -54,6 +72,7 @@ def scan(data: Data, network: Network, likelihood: Likelihood) -> DataSummary:
         except InputError as error:
             raise InputError(f"in {data.name}, {error}") from error.__cause__
         observed += int(likelihood.observed(batch.targets).sum())
+        has_weight = has_weight or batch.weights is None or bool(batch.weights.any())
         if batches % stride == 0:
             sample.append(within_budget(batch, network))
             if len(sample) > 1 and _exceeds_sample_caps(sample, outputs[0, 0].numel()):
@@ -71,6 +90,8 @@ def scan(data: Data, network: Network, likelihood: Likelihood) -> DataSummary:
             if rows
             else f"{data.name} is empty. Give a list, a Dataset or a DataLoader with rows in it."
         )
+    if not has_weight:
+        raise InputError(f"every row of {data.name} has a weight of 0.")
     return DataSummary(rows, batches, join(sample))
 
 
@@ -92,8 +113,11 @@ def all_gather_summary(local: DataSummary, data: Data, network: Network) -> Data
         return local
 
     def moved(batch: Batch, put: Any) -> Batch:
-        inputs = batch.inputs.map_tensors(put)
-        return batch._replace(inputs=inputs, targets=batch.targets.to(put(torch.zeros(())).device))
+        device = put(torch.zeros(())).device
+        extras = (None if tensor is None else tensor.to(device) for tensor in batch.extras)
+        return Batch(
+            batch.inputs.map_tensors(put), batch.targets.to(device), batch.labelled, *extras
+        )
 
     data.require_distinct_shards(rows := data.processes.total(local.rows))
     # Each process gives its share of the sample, by the share of the rows that it has.
@@ -113,7 +137,19 @@ def _exceeds_sample_caps(batches: list[Batch], outputs_per_row: int) -> bool:
     return rows > SAMPLE_ROWS or inputs > _SAMPLE_INPUTS or outputs > _SAMPLE_OUTPUTS
 
 
-def row_independence_checks(network: Network) -> list[Check]:
+def remarks(network: Network, likelihood: Likelihood) -> list[Check]:
+    """Return what the user should know of how the model and its likelihood are read."""
+    checks = _row_independence(network)
+    if any(getattr(likelihood, name, None) for name in ("class_weights", "positive_weight")):
+        finding = (
+            "The classes are weighted, so the probabilities and the checks are for rows in which "
+            "each class is that much more common. db.evaluate scores rows as they are."
+        )
+        checks.append(Check("class_weights", 1, "ok", finding))
+    return checks
+
+
+def _row_independence(network: Network) -> list[Check]:
     """Return a warning if the model's output for a row depends on the other rows."""
     finding = "The model's answer for a row depends on the other rows, so batches are kept whole."
     remedy = (
@@ -129,17 +165,23 @@ def resolve_likelihood(
     """Resolve the likelihood, and shift the labels where the model's own loss does."""
     if not (isinstance(likelihood, Categorical) and likelihood.shift_labels is None):
         return likelihood.resolve(outputs, batch.targets), []
-    if not batch.labelled or (loss := _model_loss(network, batch)) is None:
+    is_soft = batch.targets.shape == outputs.shape[1:]
+    if is_soft or not batch.labelled or (loss := _model_loss(network, batch)) is None:
         return likelihood.resolve(outputs, batch.targets), []
     # Models that compute their own loss keep the classes last wherever the shapes allow it.
     if likelihood.class_dim is None and outputs.shape[1:-1] == batch.targets.shape:
         likelihood = replace(likelihood, class_dim=-1)
     likelihood = likelihood.resolve(outputs, batch.targets)
-    likelihood.check_targets(outputs, batch.targets)
-    gaps = {}
+    likelihood.check_targets(outputs, with_labels(likelihood, batch, outputs).targets)
+    gaps, batch = {}, batch._replace(weights=None)
     for shift in (False, True)[: batch.targets.ndim]:
         option = replace(likelihood, shift_labels=shift)
-        arguments = option, outputs.double(), batch, outputs.new_zeros(1, 0)
+        arguments = (
+            replace(option, label_smoothing=0.0),
+            outputs.double(),
+            batch,
+            outputs.new_zeros(1, 0),
+        )
         cross_entropy = -log_likelihood(*arguments).sum() / observe(*arguments)[2].sum().clamp_min(
             1
         )

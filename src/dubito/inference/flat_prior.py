@@ -1,6 +1,7 @@
 """This module lays priors out along a flat vector, and makes bounded ones unbounded."""
 
 import fnmatch
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,8 +10,9 @@ import torch
 from torch import Tensor
 
 from dubito.errors import InputError
+from dubito.inference.gaussian_prior import GaussianPrior
 from dubito.network import ParameterLayout
-from dubito.priors import DEFAULT_PRIOR, Normal, Prior, PriorChoice
+from dubito.priors import DEFAULT_PRIOR, Normal, Prior, PriorChoice, holds_tensors
 
 #: How far inside a bound a value is moved, since the bound itself has an infinite free position.
 _BOUND_MARGIN = 1e-3
@@ -21,23 +23,26 @@ _MASS_TOLERANCE = 0.01
 def completed(prior: PriorChoice, layout: ParameterLayout) -> PriorChoice:
     """Check a user's choice, and give the default to parameters that no pattern matches."""
     for choice in prior.values() if isinstance(prior, Mapping) else [prior]:
-        if isinstance(choice, Prior):
+        if isinstance(choice, Prior) and not holds_tensors(choice):
             inside = FlatPrior(((2, choice),)).constrain(torch.zeros(1, 2))[0]
             if choice.log_prob(inside).shape != inside.shape:
                 raise InputError(
                     f"{type(choice).__name__}.log_prob must give one value per weight."
                 )
     if isinstance(prior, Prior):
+        prior_of_each(layout, prior)
         return prior
     if not isinstance(prior, Mapping) or not all(
         isinstance(pattern, str) and isinstance(choice, Prior) for pattern, choice in prior.items()
     ):
         raise InputError(
             f"prior is {prior!r}. Give one such as db.priors.Normal(precision=3.0), "
-            "or a mapping from name patterns to priors."
+            "a mapping from name patterns to priors, or an earlier posterior."
         )
     covered = {name for pattern in prior for name in matching(layout, pattern)}
-    return dict(prior) if covered == set(layout.shapes) else {**prior, "*": DEFAULT_PRIOR}
+    prior = dict(prior) if covered == set(layout.shapes) else {**prior, "*": DEFAULT_PRIOR}
+    prior_of_each(layout, prior)
+    return prior
 
 
 def matching(layout: ParameterLayout, pattern: str) -> set[str]:
@@ -51,11 +56,35 @@ def matching(layout: ParameterLayout, pattern: str) -> set[str]:
 
 
 def prior_of_each(layout: ParameterLayout, prior: PriorChoice) -> dict[str, Prior]:
-    """Return each parameter's prior, which is that of the first pattern that matches it."""
+    """Return each parameter's prior, which is that of the first pattern that matches it.
+
+    A normal prior's tensors come in the parameter's shape.
+    """
     if isinstance(prior, Prior):
-        return dict.fromkeys(layout.shapes, prior)
-    patterns = reversed(list(prior.items()))
-    return {name: choice for pattern, choice in patterns for name in matching(layout, pattern)}
+        priors = dict.fromkeys(layout.shapes, prior)
+    else:
+        patterns = reversed(list(prior.items()))
+        priors = {name: each for pattern, each in patterns for name in matching(layout, pattern)}
+
+    def shaped(name: str, values: Tensor) -> Tensor:
+        shape = layout.shapes[name]
+        if isinstance(prior, Prior) and values.shape == (layout.size,):
+            return values[layout.slices[name]].view(shape)
+        try:
+            return values.expand(shape)
+        except RuntimeError:
+            raise InputError(
+                f"the prior of {name} has a tensor of shape {tuple(values.shape)}, and that "
+                f"parameter has {tuple(shape)}. Give each parameter a prior of its own by name, "
+                f"or one for all with a flat tensor of {layout.size:,} values."
+            ) from None
+
+    return {
+        name: each.map_tensors(functools.partial(shaped, name))
+        if isinstance(each, Normal)
+        else each
+        for name, each in priors.items()
+    }
 
 
 @dataclass(frozen=True)
@@ -71,9 +100,14 @@ class FlatPrior:
     @classmethod
     def over(cls, layout: ParameterLayout, prior: PriorChoice) -> "FlatPrior":
         """Return the prior laid out along a network's weights."""
-        if isinstance(prior, Prior):
+        if isinstance(prior, GaussianPrior) and prior.is_diagonal:
+            return cls(((layout.size, Normal(precision=prior.precision, mean=prior.mean)),))
+        if isinstance(prior, Prior) and not (isinstance(prior, Normal) and prior.has_tensors):
             return cls(((layout.size, prior),))
-        priors = prior_of_each(layout, prior)
+        priors = {
+            name: each.map_tensors(torch.flatten) if isinstance(each, Normal) else each
+            for name, each in prior_of_each(layout, prior).items()
+        }
         return cls(tuple((shape.numel(), priors[name]) for name, shape in layout.shapes.items()))
 
     def __add__(self, other: "FlatPrior") -> "FlatPrior":
@@ -89,9 +123,11 @@ class FlatPrior:
 
     def normal_setting(self, setting: str, *, otherwise: float) -> Tensor:
         """Return a setting of the normal priors for each coordinate, and `otherwise` elsewhere."""
-        values = [getattr(p, setting) if type(p) is Normal else otherwise for _, p in self.parts]
-        lengths = torch.tensor([length for length, _ in self.parts])
-        return torch.tensor(values, dtype=torch.float64).repeat_interleave(lengths)
+        parts = [torch.zeros(0, dtype=torch.float64)]
+        for length, prior in self.parts:
+            value = getattr(prior, setting) if type(prior) in (Normal, GaussianPrior) else otherwise
+            parts.append(torch.as_tensor(value, dtype=torch.float64).cpu().expand(length))
+        return torch.cat(parts)
 
     def log_prob(self, values: Tensor) -> Tensor:
         """Return the log density `(chains,)` of constrained values `(chains, K)`, in float64."""
@@ -134,7 +170,10 @@ class FlatPrior:
         for length, prior in self.parts:
             noise = torch.randn(count, length, generator=generator, dtype=torch.float64)
             if type(prior) is Normal:
-                parts.append(prior.mean + noise / math.sqrt(prior.precision))
+                prior = prior.map_tensors(torch.Tensor.cpu)
+                parts.append(prior.mean + noise / prior.precision**0.5)
+            elif isinstance(prior, GaussianPrior):
+                parts.append(prior.draws(noise).to(noise))
             else:
                 parts.append(_quantiles(prior, torch.special.ndtr(noise)))
         return torch.cat(parts, dim=1)

@@ -74,9 +74,10 @@ class StochasticGradients(Stateful):
         exact: Every gradient is of all rows.
         stream: Batches for loops inside the kernel, where it covers the target.
         rows: The rows of the latest batch.
+        buffers: Each chain's, as training has moved them.
     """
 
-    state_keys = ("_batches", "_buffers", "rows", "stream")
+    state_keys = ("_batches", "buffers", "rows", "stream")
 
     def __init__(
         self,
@@ -86,7 +87,7 @@ class StochasticGradients(Stateful):
     ) -> None:
         problem, self.whitening = target.problem, whitening
         self.target, self._batches = target, CyclingBatches(problem)
-        self._buffers = {name: values.clone() for name, values in buffers.items()}
+        self.buffers = {name: values.clone() for name, values in buffers.items()}
         self.exact = takes_all_rows(problem)
         self.per_epoch = 1 if self.exact else problem.batches
         self.stream = None if self.exact or whitening else target.minibatches(_MIN_STREAM_ROWS)
@@ -140,5 +141,5 @@ class StochasticGradients(Stateful):
         if batch is None:
             gradient = self.target(position)[1]
         else:
-            gradient = self.target.minibatch_gradient(position, self._buffers, batch)
+            gradient = self.target.minibatch_gradient(position, self.buffers, batch)
         return self.whitening.pullback(gradient) if self.whitening else gradient

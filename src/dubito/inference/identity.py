@@ -29,6 +29,7 @@ def of(problem: Problem, method: Any) -> dict[str, Any]:
         "data": [_digest_data(problem.data), _digest_data(problem.validation)],
         "settings": [_encode_settings(setting) for setting in settings],
         "batch size": problem.data.batch_size,
+        "max_rows": problem.max_rows,
         BEHAVIOUR: _behaviour(problem),
     }
 
@@ -89,10 +90,12 @@ def _digest_data(data: Data | None) -> str | None:
     """Return a digest of the data and of its batching, which a run depends on too."""
     if data is None:
         return None
-    return digest(value for batch in data for value in (*batch.inputs.values, batch.targets))
+    return digest(v for batch in data for v in (*batch.inputs.values, batch.targets, *batch.extras))
 
 
 def _encode_settings(value: Any) -> Any:
     """Encode settings as a file does, adding the fields of a user's class, which a file omits."""
     is_custom = is_dataclass(value) and not type(value).__module__.startswith("dubito.")
-    return [codec.encode(value, {}), digest(asdict(value).values()) if is_custom else None]
+    tensors: dict[str, torch.Tensor] = {}
+    encoded = codec.encode(value, tensors)
+    return [encoded, digest([*(asdict(value).values() if is_custom else ()), *tensors.values()])]

@@ -1,5 +1,6 @@
 """This module poses a problem: a model, data and a likelihood, checked against each other."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,16 +10,24 @@ import torch
 from torch import Tensor, nn
 
 from dubito.checks import Check
-from dubito.data import Batch, Data, Inputs, ProcessGroup
+from dubito.data import Batch, BatchReader, Data, Inputs, ProcessGroup
 from dubito.errors import InputError
-from dubito.inference import examination, links
+from dubito.inference import earlier, examination, links
 from dubito.inference.flat_prior import FlatPrior, completed
+from dubito.inference.gaussian_prior import GaussianPrior
 from dubito.inference.spaces import Space
-from dubito.likelihoods import Gaussian, Likelihood, as_likelihood, observe
+from dubito.likelihoods import (
+    Gaussian,
+    Likelihood,
+    LikelihoodChoice,
+    chosen_likelihood,
+    observe,
+    with_labels,
+)
 from dubito.network import Network, Output, inspection, modules, trials
 from dubito.network.engines import select
 from dubito.network.probes import Probe
-from dubito.posterior import Draws
+from dubito.posterior import Draws, NetworkPosterior, Posterior
 from dubito.priors import DEFAULT_PRIOR, Normal, PriorChoice
 from dubito.runtime import Run, digest, seeded
 from dubito.runtime.precision import full_float32
@@ -58,6 +67,7 @@ class Problem:
         region: Where inference happens, if not over all weights.
         shard_rows: The rows of this process, if the data is sharded.
         validation_rows: The rows of the validation data that the user gave.
+        max_rows: The curvature is estimated from so many rows, if there are more.
     """
 
     network: Network
@@ -76,48 +86,64 @@ class Problem:
     region: Region | None = None
     shard_rows: int | None = None
     validation_rows: int = 0
+    max_rows: int | None = None
 
     @classmethod
     def pose(
         cls,
         model: nn.Module | Sequence[nn.Module],
         data: Any,
-        likelihood: str | Likelihood,
+        likelihood: LikelihoodChoice,
         *,
-        prior: PriorChoice | None = None,
+        prior: PriorChoice | Posterior | None = None,
         validation: Any = None,
         batch_size: int | None = None,
         output: Output = None,
+        batch: BatchReader | None = None,
         prepare: Callable[[Network, Inputs], Network] = lambda network, _: network,
     ) -> "Problem":
         """Go through the data once, so that bad input is found before the long work.
 
         `prepare` may freeze weights that the method will not need, before any are copied.
         """
-        likelihood = as_likelihood(likelihood)
+        likelihood = chosen_likelihood(likelihood)
+        if batch is not None and not callable(batch):
+            raise InputError(f"batch is {batch!r}. Give a function; a number is for batch_size.")
+        if isinstance(prior, Posterior):
+            prior = earlier.gaussian_posterior(prior)
+            prepare = functools.partial(earlier.restricted, prior)
         models: list[Any] = list(model) if isinstance(model, list | tuple) else [model]
         if not models:
             raise InputError("the list of models is empty.")
         processes = ProcessGroup.of(data)
         device = modules.placement_of(models[0]).device
         with processes.synchronised_errors(), full_float32(device):
-            as_given = modules.placement_of(models[0])._replace(keeps_sparse=True)
+            reading: Any = {"reader": batch, "insists_on_reader": True}
+            as_given = modules.placement_of(models[0])._replace(keeps_sparse=True, **reading)
             first = Data(data, as_given, batch_size).first(uncut=True)
-            network = inspection.examined(models[0], output, first.inputs)
+            network, first = inspection.examined(models[0], output, first)
+            network.placement = network.placement._replace(reader=batch)
             network.placement = network.placement.fitted_to(first.inputs)
             inputs = replace(first.inputs, by_rows=network.placement.by_rows)
             network = inspection.without_cut_off(prepare(network, inputs), models[0], inputs)
             network, states = inspection.joined(network, models[1:], inputs)
             for state in states:
                 _require_finite_weights(network, state)
-            prior = None if prior is None else completed(prior, network.layout)
-            training = Data(data, network.placement, batch_size)
+            if not isinstance(prior, Posterior | None):
+                prior = completed(prior, network.layout)
+            training = Data(data, network.placement._replace(**reading), batch_size)
             first = training.first()
             first.inputs.require_finite()
             first = examination.within_budget(first, network)
             linked = links.link(network, likelihood, first.inputs)
             outputs = network.checked_outputs(network.weights[None], {}, first.inputs)
             likelihood, checks = examination.resolve_likelihood(network, likelihood, first, outputs)
+            if isinstance(prior, NetworkPosterior):
+                prior, continued = earlier.as_prior(prior, network, likelihood, first.inputs)
+                checks.append(continued)
+                if len(states) == 1:
+                    states[0] |= network.layout.unflatten(prior.mean)
+            training = examination.prepared(training, likelihood, outputs)
             local = examination.scan(training, network, likelihood)
             if processes.is_distributed and local.rows < 2:
                 raise InputError("its shard has one row. Give each process at least two.")
@@ -133,6 +159,7 @@ class Problem:
             group = processes if processes.is_distributed else ProcessGroup.of(validation)
             with group.synchronised_errors():
                 held_out = Data(validation, network.placement, batch_size, "validation")
+                held_out = examination.prepared(held_out, likelihood, outputs, is_held_out=True)
                 summary = examination.scan(held_out, network, likelihood)
             unseen = examination.all_gather_summary(summary, held_out, network)
 
@@ -144,6 +171,12 @@ class Problem:
                     raise InputError(f"the listed models differ in the sparse tensor {name}.")
                 varying.append(name)
         starts = Draws.join([_as_draw(network, likelihood, sample, s, varying) for s in states])
+        assert not isinstance(prior, Posterior)
+        levels = getattr(prior, "log_noise", None)
+        if levels is not None and levels.shape == starts.log_noise.shape[1:]:
+            starts = replace(starts, log_noise=levels.repeat(len(starts), 1))
+        elif isinstance(prior, GaussianPrior):
+            prior = replace(prior, log_noise=None, observations=0)
         return cls(
             network,
             likelihood,
@@ -155,11 +188,18 @@ class Problem:
             sample,
             starts,
             has_training_mode,
-            (*linked, *checks, *examination.row_independence_checks(network)),
+            (*linked, *checks, *examination.remarks(network, likelihood)),
             unseen.sample,
             shard_rows=local.rows if processes.is_distributed else None,
             validation_rows=unseen.rows,
         )
+
+    @property
+    def observations(self) -> int:
+        """Return about how many targets the rows have, with those behind an earlier posterior."""
+        weights = sum(batch.weights_like(batch.targets).sum().item() for batch in self.sample)
+        targets = round(weights * self.rows / sum(batch.rows for batch in self.sample))
+        return targets + getattr(self.prior, "observations", 0)
 
     @property
     def local_rows(self) -> int:
@@ -168,7 +208,10 @@ class Problem:
 
     def test_rows(self, source: Any) -> Data:
         """Check test rows and hold them, so that every score sees them in the same order."""
+        trial = trials.few_rows(self.sample[0].inputs)
+        outputs = self.network.outputs(self.network.weights[None], {}, trial)
         rows = Data(source, self.network.placement, name="test")
+        rows = rows.mapped(functools.partial(with_labels, self.likelihood, outputs=outputs))
         examination.scan(rows, self.network, self.likelihood)
         return rows.with_batches(rows.full_batches)
 
@@ -234,11 +277,12 @@ class Problem:
     def starting_point(self, index: int, run: Run, *, redraw: bool) -> Draws:
         """Return the start of a chain or member: a given model, or else fresh weights.
 
-        Beyond the given models, the first is reused if `redraw` is False or there is a region.
+        Beyond the given models, the first is reused if `redraw` is False, or if a region or an
+        earlier posterior says where the weights belong.
         """
         if index < len(self.starts):
             return self.starts[index : index + 1]
-        if not redraw or self.region is not None:
+        if not redraw or self.region is not None or isinstance(self.prior, GaussianPrior):
             return self.starts[:1]
         with seeded(run.child("redraw", index).seed, self.network.placement.device):
             state = self.network.redrawn()
@@ -279,10 +323,14 @@ class Problem:
     def noise_prior(self) -> FlatPrior:
         """Return a broad prior on each inferred log noise level.
 
-        It is normal with sd 2, and its mean is 1 below the level of a constant prediction.
+        It is normal with sd 2, and its mean is 1 below the level of a constant prediction. But an
+        earlier posterior's level, from n targets, holds to within 1/√(2n).
         """
-        if not self.starts.log_noise.shape[1]:
+        if not (count := self.starts.log_noise.shape[1]):
             return FlatPrior(())
+        if isinstance(prior := self.prior, GaussianPrior) and prior.log_noise is not None:
+            precision = 2 * max(1, prior.observations / count)
+            return FlatPrior(((count, Normal(mean=prior.log_noise, precision=precision)),))
         levels = []
         for batch in self.sample:
             outputs = self.network.outputs(self.network.weights[None], {}, batch.inputs)
@@ -312,6 +360,9 @@ def _as_draw(
         # This raises if the shapes disagree, also those of this batch and the first.
         observe(likelihood, outputs, batch, first[None])
         residuals = outputs - batch.targets.reshape(outputs.shape).double()
+        if batch.weights is not None and batch.weights.any():
+            shares = batch.weights_like(outputs[0])
+            residuals = residuals * (shares / shares.mean()).sqrt()
         levels.append(likelihood.log_noise_of(residuals))
     return Draws(weights, torch.stack(levels).mean(0, keepdim=True).to(weights.dtype), buffers)
 

@@ -112,7 +112,7 @@ class Target:
         return TileBatches(self._add_prior(self._shuffled_likelihood), size)
 
     def _add_prior(self, likelihood: FusedDensity) -> FusedDensity:
-        return likelihood.with_prior(self.likelihood_scale, self._prior_mean, self.prior_precision)
+        return likelihood.with_prior(self.likelihood_scale, self.prior_mean, self.prior_precision)
 
     def _fuses_minibatches(self) -> bool:
         return bool(self._fuse(self.problem.sample[0].take(slice(2)), minibatch=True))
@@ -207,7 +207,7 @@ class Target:
     def log_prior(self, position: Tensor) -> Tensor:
         """Return the tempered log prior `(chains,)` of free positions."""
         if self.prior.is_normal:
-            offset = position - self._prior_mean
+            offset = position - self.prior_mean
             squares = (self.prior_precision * offset.square()).sum(1, dtype=torch.float64)
             return self._prior_constant - squares / 2
         return self._values_and_log_prior(position)[1]
@@ -229,7 +229,7 @@ class Target:
         """
         if self.is_plain:
             gradient = torch.zeros_like(position) if gradient is None else gradient
-            offset = position if self._is_centred else position - self._prior_mean
+            offset = position if self._is_centred else position - self.prior_mean
             return gradient.addcmul_(self.prior_precision, offset, value=-1)
         with torch.enable_grad():
             position = position.detach().requires_grad_()
@@ -248,16 +248,16 @@ class Target:
         return self._space.weights(values[:, : self._coordinates]), values[:, self._coordinates :]
 
     @cached_property
-    def _prior_mean(self) -> Tensor:
+    def prior_mean(self) -> Tensor:
         return self.prior.normal_setting("mean", otherwise=0).to(self.problem.starts.weights)
 
     @cached_property
     def _is_centred(self) -> bool:
-        return not self._prior_mean.any()
+        return not self.prior_mean.any()
 
     @cached_property
     def _prior_constant(self) -> Tensor:
-        return self._values_and_log_prior(self._prior_mean[None].double())[1]
+        return self._values_and_log_prior(self.prior_mean[None].double())[1]
 
     @cached_property
     def fused_likelihood(self) -> FusedDensity | None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, distributions
 from torch.distributions import Distribution
 
-from dubito.data import require_finite
+from dubito.data import Batch, require_finite
 from dubito.errors import InputError
 from dubito.registry import registered
 from dubito.settings import Settings
@@ -53,6 +53,16 @@ class Likelihood(Settings, ABC):
     def resolve(self, outputs: Tensor, targets: Tensor) -> "Likelihood":
         """Settle, from one batch, whatever was left open."""
         return self
+
+    def labels_of(
+        self, targets: Tensor, outputs: Tensor, seed: int = 0
+    ) -> tuple[Tensor, Tensor | None]:
+        """Return the targets as the other methods take them, and any soft labels behind them."""
+        return targets, None
+
+    def with_class_weights(self, batch: Batch, outputs: Tensor) -> Batch:
+        """Return the batch with the likelihood's own weights among those that it carries."""
+        return batch
 
     def check_targets(self, outputs: Tensor, targets: Tensor, rows_before: int = 0) -> None:
         """Raise `InputError` for a value that this likelihood cannot have produced."""
@@ -102,7 +112,7 @@ def as_likelihood(given: "str | Likelihood") -> Likelihood:
         return by_name[given]()
     raise InputError(
         f"likelihood is {given!r}. Choose from {', '.join(map(repr, by_name))}, "
-        "or give an object such as db.likelihoods.Gaussian(noise_sd=0.5)."
+        "or give an object such as db.likelihoods.Gaussian(noise_sd=0.5) or nn.CrossEntropyLoss()."
     )
 
 

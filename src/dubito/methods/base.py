@@ -17,13 +17,15 @@ class Method(Settings, ABC):
 
     Each method describes itself by class attributes. With `needs_trained_model`, it works from
     where training ended, so fresh weights must be trained first. With `runs_in_subspace`, it needs
-    only a log density, and so works in any region of weight space. `remedy` is its advice for
-    predictions that are overconfident on validation data.
+    only a log density, and so works in any region of weight space. With `gives_a_prior`, a later
+    fit can go on from its Gaussian. `remedy` is its advice for predictions that are overconfident
+    on validation data.
     """
 
     needs_trained_model: ClassVar[bool] = False
     runs_in_subspace: ClassVar[bool] = False
     has_evidence: ClassVar[bool] = False
+    gives_a_prior: ClassVar[bool] = False
     is_compared_by_default: ClassVar[bool] = False
     remedy: ClassVar[str] = (
         "db.calibrate corrects that, and db.compare shows whether another method does better."

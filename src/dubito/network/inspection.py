@@ -8,7 +8,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from dubito.data import Inputs
+from dubito.data import Batch, Inputs
+from dubito.data.batches import DECODER_INPUTS
 from dubito.errors import InputError
 from dubito.network import engines, members, modules, trials
 from dubito.network.architecture import Architecture
@@ -28,10 +29,18 @@ _COMPARED_ROWS = 128
 _SCRAMBLES = 4
 
 
-def examined(model: nn.Module, output: modules.Output, inputs: Inputs) -> Network:
-    """Build a network, and learn how to call it and whether its rows are independent."""
+def examined(model: nn.Module, output: modules.Output, batch: Batch) -> tuple[Network, Batch]:
+    """Build a network, and learn how to call it and whether its rows are independent.
+
+    The batch comes back with the inputs that the network takes.
+    """
     network = Network(model, output)
     with trials.keeping_out_of(model):
+        if _takes_labels(network, batch):
+            network.placement = network.placement._replace(takes_labels=True)
+            named = {"labels": batch.targets, **batch.inputs.kwargs}
+            batch = batch._replace(inputs=replace(batch.inputs, kwargs=named))
+        inputs = batch.inputs
         for trial in (trials.few_rows(inputs), inputs):
             network.conventions = Conventions.observed(network.module, trial)
             if network.conventions != Conventions():
@@ -42,7 +51,25 @@ def examined(model: nn.Module, output: modules.Output, inputs: Inputs) -> Networ
                 network.forward(inputs)
     network.placement = network.placement._replace(by_rows=by_rows)
     network.probe = Probe.like(trials.few_rows(replace(inputs, by_rows=by_rows)))
-    return network
+    return network, batch
+
+
+@torch.no_grad()
+def _takes_labels(network: Network, batch: Batch) -> bool:
+    """Tell whether the outputs depend on a sequence of labels, as an encoder-decoder's do."""
+    if batch.inputs.args or batch.targets.ndim < 2 or batch.targets.is_floating_point():
+        return False
+    batch = batch.take(slice(2)) if batch.divisible else batch
+    given = {name: v for name, v in batch.inputs.kwargs.items() if name not in DECODER_INPUTS}
+    try:
+        expected = _answer(network, Inputs((), given | {"labels": batch.targets}))
+    except Exception:  # It takes no labels, or a later trial will say what is wrong.
+        return False
+    try:
+        outputs = _answer(network, Inputs((), given))
+    except Exception:
+        return True
+    return not engines.agree(outputs.nan_to_num(), expected.nan_to_num(), network.rounding)
 
 
 def without_cut_off(network: Network, model: nn.Module, inputs: Inputs) -> Network:

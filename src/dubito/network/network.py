@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -49,6 +49,7 @@ class Network:
         probe: The form of the inputs, where it is known.
         loose_state: The plain attributes that training mode changes and predictions depend on.
         set_aside: The parameters that the user trained, and that were frozen to save work.
+        replaced: The tensors in which loading a file made it differ from the user's model.
         trains_on_logits: It returns probabilities only in eval mode, so training needs no link.
     """
 
@@ -65,6 +66,7 @@ class Network:
         self.probe: Probe | None = None
         self.loose_state: Sequence[str] = ()
         self.set_aside: Sequence[str] = ()
+        self.replaced: Collection[str] = ()
         self.trains_on_logits = False
         self.placement = modules.placement_of(model)._replace(by_rows=by_rows)
         self._adopt(modules.private_copy(model))

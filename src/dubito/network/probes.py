@@ -61,7 +61,7 @@ class Probe(Registered):
     @classmethod
     def like(cls, inputs: Inputs) -> Self | None:
         """Describe the inputs, or return None if they hold text or objects."""
-        if not all(isinstance(value, Tensor | int | float | None) for value in inputs.values):
+        if not all(isinstance(value, Tensor | int | float | None) for value in inputs.outer_values):
             return None
         described = inputs.map(lambda v: MadeUp.like(v) if isinstance(v, Tensor) else v)
         return cls(described.args, described.kwargs)

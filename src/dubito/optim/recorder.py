@@ -99,3 +99,20 @@ def model_of(params: Any) -> nn.Module | None:
     if inspect.isgenerator(params):
         params = inspect.getgeneratorlocals(params).get("self")
     return unwrapped(params) if isinstance(params, nn.Module) else None
+
+
+def model_and_data(arguments: Sequence[Any], known: nn.Module | None) -> tuple[nn.Module, Any]:
+    """Tell the model from the data among the arguments of `posterior`, in whichever order."""
+    models = [each for each in arguments if isinstance(each, nn.Module)]
+    sources = [each for each in arguments if not isinstance(each, nn.Module | None)]
+    if len(sources) != 1 or len(models) > 1:
+        raise InputError(
+            "posterior takes the training data as one argument, such as an (X, y) pair, and "
+            "may take the model before it: posterior(model, data, likelihood=...)."
+        )
+    if (model := models[0] if models else known) is None:
+        raise InputError(
+            "the optimiser has the parameters but not their model. "
+            "Call posterior(model, data, likelihood=...)."
+        )
+    return unwrapped(model), sources[0]

@@ -83,10 +83,7 @@ class _Sampled(Method):
         layout = problem.network.layout
         precisions = {name: self.chain.precisions[name] for name in layout.shapes}
         if problem.prior is None:
-            priors = {n: Normal(precision=p or _FLAT_PRECISION) for n, p in precisions.items()}
-            if len(distinct := set(priors.values())) == 1:
-                return distinct.pop()
-            return {glob.escape(name): prior for name, prior in priors.items()}
+            return prior_of_weight_decay(precisions)
         for name, given in prior_of_each(layout, problem.prior).items():
             if precisions[name] and given != Normal(precision=precisions[name]):
                 raise InputError(
@@ -94,6 +91,14 @@ class _Sampled(Method):
                     f"{precisions[name]:g}. A prior cannot change the draws, so leave it out."
                 )
         return problem.prior
+
+
+def prior_of_weight_decay(precisions: Mapping[str, float]) -> PriorChoice:
+    """Return normal priors around 0 with each parameter's precision, where 0 stands for none."""
+    priors = {name: Normal(precision=p or _FLAT_PRECISION) for name, p in precisions.items()}
+    if len(distinct := set(priors.values())) == 1:
+        return distinct.pop()
+    return {glob.escape(name): prior for name, prior in priors.items()}
 
 
 def _as_draws(problem: Problem, states: Sequence[Mapping[str, Tensor]]) -> Draws:

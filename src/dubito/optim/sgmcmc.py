@@ -16,7 +16,7 @@ from dubito.network import tensors_of
 from dubito.network.modules import unwrapped
 from dubito.optim import parameters
 from dubito.optim.record import ChainRecord
-from dubito.optim.recorder import ChainRecorder, model_of
+from dubito.optim.recorder import ChainRecorder, model_and_data, model_of
 from dubito.optim.sampled import CollectedChain
 from dubito.posterior import Posterior
 from dubito.settings import real_number, whole_number
@@ -205,7 +205,7 @@ class SGMCMC(torch.optim.Optimizer):
             draws: Keep so many of those collected, evenly spaced. None keeps all.
             options: As for `db.fit`, of which `likelihood` is required.
         """
-        model, data = self._model_and_data([*given, model, data])
+        model, data = model_and_data([*given, model, data], self._recorder.model)
         if (count := len(self._recorder.record.draws)) < 2:
             raise InputError(f"a posterior needs two draws, and collect was called {count} times.")
         kept = count if draws is None else min(count, whole_number("draws", draws, at_least=2))
@@ -357,22 +357,6 @@ class SGMCMC(torch.optim.Optimizer):
         if "padding_row" in (state := self.state[parameter]):
             gradient[state["padding_row"]] = 0
         return gradient
-
-    def _model_and_data(self, arguments: list[Any]) -> tuple[nn.Module, Any]:
-        """Tell the model from the data, in whichever order they came."""
-        models = [each for each in arguments if isinstance(each, nn.Module)]
-        sources = [each for each in arguments if not isinstance(each, nn.Module | None)]
-        if len(sources) != 1 or len(models) > 1:
-            raise InputError(
-                "posterior takes the training data as one argument, such as an (X, y) pair, and "
-                "may take the model before it: posterior(model, data, likelihood=...)."
-            )
-        if (model := models[0] if models else self._recorder.model) is None:
-            raise InputError(
-                "the sampler has the parameters but not their model. "
-                "Call posterior(model, data, likelihood=...)."
-            )
-        return unwrapped(model), sources[0]
 
     def _as_method(self, draws: int) -> methods.SGMCMC | None:
         """Return the first group's settings as a method. At temperature 0, there is none."""

@@ -21,13 +21,13 @@ from torch.utils.data import DataLoader, Dataset
 from dubito.checks import Check
 from dubito.data import Batch, Data, Inputs, Placement, ProcessGroup, input_batches
 from dubito.errors import InputError
-from dubito.likelihoods import Likelihood
+from dubito.likelihoods import Likelihood, with_labels
 from dubito.posterior.box import Box
 from dubito.posterior.familiarity import FALSE_ALARMS
 from dubito.posterior.representations.base import NO_DENSITY, Outputs
 from dubito.predictive import Adjustment, Pointwise, Predictive
 from dubito.predictive.scores import Totals, pointwise
-from dubito.priors import PriorChoice
+from dubito.priors import PriorChoice, holds_tensors
 from dubito.registry import Registered
 from dubito.runtime import as_device, seeded
 from dubito.runtime.randomness import with_isolated_rng
@@ -204,9 +204,14 @@ class Posterior(Registered, ABC):
         """Return the draws by chain, as an xarray DataTree. It needs the package arviz-base."""
         raise InputError("this posterior has no draws of weights to convert.")
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one file, which replaces an existing one only when it is complete."""
-        container.write(as_path(path), *self.serialise())
+    def save(self, path: str | os.PathLike[str], *, base: bool = True) -> None:
+        """Write one file, which replaces an existing one only when it is complete.
+
+        Args:
+            base: False leaves out the tensors that equal the model's, and keeps their hashes.
+                `load` then takes them from its model, and refuses one that has others.
+        """
+        container.write(as_path(path), *(self if base else self.without_base()).serialise())
 
     def __repr__(self) -> str:
         return "\n".join([*self._heading(), *map(str, self.checks), self._next_step()])
@@ -221,7 +226,7 @@ class Posterior(Registered, ABC):
         )
 
     def _heading(self) -> list[str]:
-        prior = brief(self.prior)
+        prior = repr(self.prior) if holds_tensors(self.prior) else brief(self.prior)
         if isinstance(self.prior, Mapping) and len(self.prior) > 3:
             prior = f"one for each of {len(self.prior)} groups of weights"
         return [
@@ -395,9 +400,10 @@ class Posterior(Registered, ABC):
         rows = 0
         for piece in (piece for batch in batches for piece in self.pieces(batch)):
             piece.inputs.require_finite(rows)
-            predictive = self.predictive(self.outputs(piece.inputs))
+            predictive = self.predictive(outputs := self.outputs(piece.inputs))
+            piece = with_labels(self.likelihood, piece, outputs.draws)
             predictive.likelihood.check_targets(predictive.given, piece.targets, rows)
-            yield predictive, piece.targets
+            yield predictive.for_scoring(piece), piece.targets
             rows += piece.rows
 
     def pointwise(self, data: Any) -> Pointwise:
@@ -428,6 +434,10 @@ class Posterior(Registered, ABC):
     @abstractmethod
     def map_tensors(self, change: Callable[[Tensor], Tensor]) -> Self:
         """Return a copy with `change` applied to all the tensors that it predicts with."""
+
+    def without_base(self) -> Self:
+        """Return a copy whose file lacks what the user's model holds, if there is such a model."""
+        return self
 
     def serialise(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """Return the header and the tensors that a file or a pickled estimator holds."""

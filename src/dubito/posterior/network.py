@@ -1,31 +1,17 @@
 """A network's posterior is some points in weight space, and a representation around them."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from dubito.data import Inputs, Placement
-from dubito.errors import InputError, summarise
-from dubito.network import (
-    Architecture,
-    Blueprint,
-    Network,
-    Output,
-    ParameterLayout,
-    inspection,
-    modules,
-    private_copy,
-    tensors_of,
-    trials,
-)
-from dubito.network.conventions import Conventions
-from dubito.network.members import MEMBER, Member
+from dubito.errors import InputError
+from dubito.network import Blueprint, Network, trials
 from dubito.network.observation import Observation, observe
-from dubito.network.probes import Probe
 from dubito.posterior import conversion
 from dubito.posterior.base import NO_NOVELTY, Posterior, rows_within
 from dubito.posterior.draws import Draws
@@ -35,9 +21,10 @@ from dubito.posterior.representations.base import Outputs, Representation
 from dubito.posterior.representations.empirical import Empirical
 from dubito.posterior.representations.head import HeadGaussian
 from dubito.posterior.representations.low_rank import LowRankGaussian
+from dubito.posterior.stored import StoredNetwork
 from dubito.predictive import Predictive
 from dubito.predictive.widening import widened
-from dubito.registry import Registered
+from dubito.priors import holds_tensors
 from dubito.runtime import BUDGET, locks, untraced
 from dubito.runtime.precision import without_autocast
 from dubito.settings import whole_number
@@ -59,6 +46,8 @@ class NetworkPosterior(Posterior):
         blueprint: What rebuilds the model on loading, where Dubito chose its architecture.
         familiarity: What ordinary inputs look like to the first stored point.
         widening: The spread grows by this factor for each unit of distance beyond the ordinary.
+        observations: The number of targets behind the inferred noise levels, if that is known.
+        keeps_base: A file holds even the tensors that equal the model's.
     """
 
     network: Network
@@ -69,6 +58,8 @@ class NetworkPosterior(Posterior):
     blueprint: Blueprint | None = None
     familiarity: Familiarity | None = None
     widening: float = 0.0
+    observations: int = 0
+    keeps_base: bool = field(default=True, metadata=TRANSIENT)
 
     @property
     def is_point_estimate(self) -> bool:
@@ -183,115 +174,19 @@ class NetworkPosterior(Posterior):
         parts: Any = {name: codec.map_tensors(getattr(self, name), change) for name in names}
         return replace(self, network=self.network.map_tensors(change), **parts)
 
+    def without_base(self) -> Self:
+        return replace(self, keeps_base=self.blueprint is not None)
+
     def stored(self) -> Any:
         """Return the form that a file holds, with a `StoredNetwork` in place of the network."""
-        network: Any = StoredNetwork.of(self)
-        estimates = self.estimates
+        draws, estimates, probes = self.draws, self.estimates, self.blueprint is None
+        network: Any = StoredNetwork.of(self.network, draws, self.likelihood, probes=probes)
+        prior: Any = self.prior
+        if not self.keeps_base:
+            network, draws = network.without_base(self.network, draws)
+            # Its means may be the very weights that are left out.
+            prior = (
+                codec.Custom("one with a value for each weight") if holds_tensors(prior) else prior
+            )
         estimates = estimates.settled() if isinstance(estimates, LazyEstimates) else estimates
-        return replace(self, network=network, estimates=estimates)
-
-
-@dataclass(frozen=True)
-class StoredNetwork(Registered):
-    """A file holds this in place of a network, whose code it cannot hold.
-
-    Attributes:
-        trainable: The parameters' names, in the order of the flat weights.
-        fixed: The frozen parameters, and the buffers that all draws share.
-        padding: The padding row of each embedding.
-        resolved: What the data settled about a `Categorical`. The user's subclass would lose it.
-        sparse: The indices and the values of each fixed tensor that is sparse.
-        probe: Made-up inputs with the first draw's answers, which the given model must repeat.
-    """
-
-    architecture: Architecture
-    trainable: tuple[str, ...]
-    output: Any
-    by_rows: bool
-    fixed: Mapping[str, Tensor]
-    padding: Mapping[str, Tensor]
-    resolved: Mapping[str, Any]
-    sparse: Mapping[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
-    conventions: Conventions = field(default_factory=Conventions)
-    members: Sequence[Member] = ()
-    probe: Probe | None = None
-    arguments: int | None = None
-    columns: tuple[tuple[str, ...], ...] = ()
-
-    @classmethod
-    def of(cls, posterior: NetworkPosterior) -> Self:
-        network, draws, likelihood = posterior.network, posterior.draws, posterior.likelihood
-        drawn = {*network.layout.shapes, *draws.buffers}
-        fixed = {name: tensor for name, tensor in network.tensors.items() if name not in drawn}
-        sparse = {
-            n: t.to_sparse().coalesce() for n, t in fixed.items() if t.layout != torch.strided
-        }
-        settled = [name for name in ("class_dim", "shift_labels") if hasattr(likelihood, name)]
-        first = draws.weights[0], draws.buffers_of(0)
-        return cls(
-            architecture=Architecture.of(network.module),
-            trainable=tuple(network.layout.shapes),
-            output=network.output,
-            by_rows=network.placement.by_rows,
-            fixed={name: tensor for name, tensor in fixed.items() if name not in sparse},
-            padding={name: values for name, (_, values) in network.layout.padding_rows.items()},
-            resolved={name: getattr(likelihood, name) for name in settled},
-            sparse={name: (tensor.indices(), tensor.values()) for name, tensor in sparse.items()},
-            conventions=network.conventions,
-            members=network.members,
-            probe=None if posterior.blueprint else inspection.answered_probe(network, *first),
-            arguments=network.placement.arguments,
-            columns=network.placement.columns,
-        )
-
-    def restored(self, model: nn.Module, draws: Draws, output: Output) -> Network:
-        """Return a network around a copy of the model that holds the first draw."""
-        with torch.inference_mode(False):
-            network = Network(self._filled(model, draws), output, by_rows=self.by_rows)
-        network.prefix, network.probe = modules.wrapper_prefix(model), self.probe
-        network.conventions = self.conventions
-        form: dict[str, Any] = {"arguments": self.arguments, "columns": self.columns}
-        network.placement = network.placement._replace(**form)
-        if self.members:
-            network = network.with_members(codec.map_tensors(self.members, network.placement.put))
-        if self.probe is not None:
-            try:
-                outputs = inspection.probe_outputs(network, self.probe, network.weights, {})
-            except Exception as error:
-                message = (
-                    f"the model cannot run on inputs like the saved one's ({summarise(error)})."
-                )
-                raise InputError(message) from error
-            if not self.probe.matches(outputs, network.rounding):
-                raise InputError(
-                    "with the saved weights, the model computes something else than the saved one "
-                    "did. Its code or its settings differ, or a tensor that is no parameter or "
-                    "buffer does. Build it as it was, with the same seed if it draws such a tensor."
-                )
-        return network
-
-    @torch.no_grad()
-    def _filled(self, model: nn.Module, draws: Draws) -> nn.Module:
-        """Return a copy of the model that holds the first draw, and no tensor of its own."""
-        module = private_copy(model)
-        if self.members:
-            module.register_buffer(MEMBER, torch.tensor(0), persistent=False)
-        if difference := self.architecture.difference(Architecture.of(module)):
-            raise InputError(f"it was saved from another architecture: {difference}.")
-        tensors, layout = tensors_of(module), ParameterLayout(module)
-        sizes = [tensors[name].numel() for name in self.trainable]
-        trainable = dict(zip(self.trainable, draws.weights[0].split(sizes), strict=True))
-        stored = {**self.fixed, **draws.buffers_of(0), **trainable}
-        for name, tensor in tensors.items():
-            if name in self.sparse:
-                values = torch.sparse_coo_tensor(
-                    *self.sparse[name], tensor.shape, check_invariants=True
-                )
-                is_dense = tensor.layout == torch.strided
-                values = values.to_dense() if is_dense else values.to_sparse(layout=tensor.layout)
-                layout.assign(name, values.to(tensor.device, tensor.dtype))
-            else:
-                tensor.requires_grad_(name in trainable).copy_(stored[name].view_as(tensor))
-        for name, (_, row) in ParameterLayout(module).padding_rows.items():
-            row.copy_(self.padding[name])
-        return module
+        return replace(self, network=network, draws=draws, prior=prior, estimates=estimates)

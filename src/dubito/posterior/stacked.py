@@ -89,6 +89,9 @@ class StackedPosterior(DerivedPosterior):
             noises.append(log_noise[index // (len(outputs) // len(member.draws))])
         return Outputs(torch.cat(draws), log_noise=torch.cat(noises))
 
+    def without_base(self) -> Self:
+        return replace(self, members=[member.without_base() for member in self.members])
+
     def coherent(self) -> Self:
         return replace(self, members=[member.coherent() for member in self.members])
 

@@ -42,8 +42,11 @@ class Temperature(Registered):
             logits = by_row.movedim(1, 0)
             if isinstance(p.prototype, BernoulliMarginal):
                 return Predictive(logits[..., 1] - logits[..., 0], "bernoulli")
-            shifts = getattr(p.likelihood, "shift_labels", None)
-            return Predictive(logits, Categorical(class_dim=-1, shift_labels=shifts))
+            names = (
+                name for name in ("shift_labels", "ignore_index") if hasattr(p.likelihood, name)
+            )
+            of_labels = {name: getattr(p.likelihood, name) for name in names}
+            return Predictive(logits, Categorical(class_dim=-1, **of_labels))
         log_noise, likelihood = p.log_noise, p.likelihood
         if type(likelihood) is not Gaussian:
             source = p.source.widened(self.value) if isinstance(p.source, Shortcut) else p.source

@@ -4,14 +4,14 @@ import math
 import operator
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from dubito.data import as_tensor
+from dubito.data import Batch, as_tensor
 from dubito.distributions import BernoulliMarginal, LatentNormal, Marginal, marginal
 from dubito.errors import InputError
 from dubito.likelihoods import Gaussian, Likelihood, as_likelihood
@@ -84,8 +84,10 @@ class Predictive:
         self.draw_jointly: Callable[[], Predictive] | None = None
         #: Where the draws do not show it, this gives the share of the entropy that is epistemic.
         self.epistemic_share: Callable[[], Tensor] | None = None
-        #: For scoring: each row's weight, and whether its true value is only known to be larger.
+        #: For scoring: each target's weight, its soft label with the classes last, and whether its
+        #: true value is only known to be larger.
         self.weights: Tensor | None = None
+        self.probabilities: Tensor | None = None
         self.censored: Tensor | None = None
         self.likelihood = as_likelihood(likelihood)
         least = torch.float64 if self._shortcut else torch.float32
@@ -144,10 +146,16 @@ class Predictive:
         return self._summary("epistemic")
 
     def log_prob(self, targets: Any) -> Tensor:
-        """Return log p(y | x) for each target element, and 0 where the label is ignored."""
+        """Return log p(y | x) for each target element, and 0 where the label is ignored.
+
+        For class probabilities q as the targets, it is Σ q log p.
+        """
         targets = as_tensor(targets, "the targets").to(self.device)
+        targets, probabilities = self.likelihood.labels_of(targets, self.given)
         self.align(targets)  # A wrong shape is reported before any wrong value.
         self.likelihood.check_targets(self.given, targets)
+        if probabilities is not None:
+            return self._log_prob_of_soft(targets, probabilities)
         pieces = [
             self._model.log_prob(outputs.to(self._work_dtype), part, self._log_noise).logsumexp(0)
             for outputs, part in self._pieces(targets)
@@ -291,10 +299,40 @@ class Predictive:
 
     def losses(self, targets: Tensor, censored: Tensor | None) -> Tensor:
         """Return each target's NLL, which for a censored one is that of all larger values."""
+        if self.probabilities is not None:
+            return -self._log_prob_of_soft(targets, self.probabilities)
         losses = -self.log_prob(targets)
         if censored is None:
             return losses
         return torch.where(censored, -(1 - self.cdf(targets)).clamp_min(1e-15).log(), losses)
+
+    def weighted_losses(self, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the NLL and the weight of each observed target, flat and in float64."""
+        observed = self.likelihood.observed(self.align(targets)).flatten()
+        losses = self.losses(targets, self.censored).flatten()[observed].double()
+        if self.weights is None:
+            return losses, torch.ones_like(losses)
+        return losses, self.weights.flatten()[observed].double()
+
+    def for_scoring(self, batch: Batch) -> Self:
+        """Take on the batch's weights and soft labels, and return this distribution."""
+        if batch.weights is not None:
+            self.weights = batch.weights_like(self.align(batch.targets))
+        if batch.probabilities is not None:
+            self.probabilities = batch.probabilities.reshape(*self.align(batch.targets).shape, -1)
+        return self
+
+    def scored_like(self, other: "Predictive") -> Self:
+        """Take on what another distribution of the same rows has for scoring, and return this."""
+        self.weights, self.probabilities = other.weights, other.probabilities
+        self.censored = other.censored
+        return self
+
+    def _log_prob_of_soft(self, labels: Tensor, probabilities: Tensor) -> Tensor:
+        logs = self.reduce(lambda part: part.log_probs_per_draw().logsumexp(0))
+        logs = logs - math.log(len(self._components))
+        values = (logs * probabilities.reshape(logs.shape).to(logs)).sum(-1)
+        return (values * self.likelihood.observed(self.align(labels))).reshape(labels.shape)
 
     def completed(self, targets: Tensor) -> Tensor:
         """Replace each censored target by a draw from the predicted values beyond it."""

@@ -184,7 +184,9 @@ def _score_batch(predictive: Predictive, targets: Tensor, extras: Pointwise) -> 
     observed = predictive.likelihood.observed(aligned)
     values = {"nll": nll.reshape(aligned.shape), "target": aligned, **extras}
     if predictive.is_classes:
-        columns = predictive.reduce(_class_scores, aligned.long().where(observed, 0))
+        soft = predictive.probabilities
+        truth = aligned.long().where(observed, 0) if soft is None else soft
+        columns = predictive.reduce(_class_scores, truth)
         names = ("correct", "confidence", "brier", "log_odds")
         values |= dict(zip(names, columns.unbind(-1), strict=False))
     else:
@@ -220,15 +222,19 @@ def _least_errors(p: Predictive, targets: Tensor, censored: Tensor, crps: Tensor
     }
 
 
-def _class_scores(part: ClassMarginal, labels: Tensor) -> Tensor:
+def _class_scores(part: ClassMarginal, truth: Tensor) -> Tensor:
     """Stack whether the top class is right, its probability and the Brier score on a last axis.
 
-    Two classes also get the log-odds of the second.
+    The truth is labels, or soft labels, which give the scores' means. Two classes also get the
+    log-odds of the second.
     """
     probs = part.probs()
     confidence, favourite = probs.max(-1)
-    brier = probs.square().sum(-1) - 2 * probs.gather(-1, labels[..., None])[..., 0] + 1
-    columns = [(favourite == labels).to(probs), confidence, brier]
+    if truth.is_floating_point():
+        correct, of_truth = truth.gather(-1, favourite[..., None])[..., 0], (probs * truth).sum(-1)
+    else:
+        correct, of_truth = favourite == truth, probs.gather(-1, truth[..., None])[..., 0]
+    columns = [correct.to(probs), confidence, probs.square().sum(-1) - 2 * of_truth + 1]
     if probs.shape[-1] == 2:
         columns.append(probs.clamp_min(1e-300).log().diff(dim=-1)[..., 0].clamp(-1e3, 1e3))
     return torch.stack(columns, dim=-1)

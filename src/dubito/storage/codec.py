@@ -34,6 +34,9 @@ class Custom:
 
     name: str
 
+    def __repr__(self) -> str:
+        return self.name
+
 
 def encode(value: Any, tensors: dict[str, Tensor], path: str = "") -> Any:
     """Return the value as JSON, and add its tensors to `tensors` under their paths within it."""
@@ -49,11 +52,10 @@ def encode(value: Any, tensors: dict[str, Tensor], path: str = "") -> Any:
         return {"pairs": [[k, encode(v, tensors, f"{path}{k}/")] for k, v in value.items()]}
     if isinstance(value, tuple | list):
         return [encode(item, tensors, f"{path}{index}/") for index, item in enumerate(value)]
-    if isinstance(value, Custom):
-        return {"custom": value.name}
     if not type(value).__module__.startswith("dubito."):
         return {"custom": getattr(value, "__name__", type(value).__name__)}
-    value = value.stored()
+    if isinstance(value, Custom) or isinstance(value := value.stored(), Custom):
+        return {"custom": value.name}
     names = [f.name for f in fields(value) if f.init and f.metadata != TRANSIENT]
     settings = {name: encode(getattr(value, name), tensors, f"{path}{name}/") for name in names}
     return {"class": value.namespace + type(value).__name__, "settings": settings}

@@ -14,7 +14,7 @@ from dubito.errors import FitError
 from dubito.fitting import posed
 from dubito.geometry import landscape
 from dubito.inference import Problem, default_steps
-from dubito.likelihoods import Likelihood
+from dubito.likelihoods import LikelihoodChoice
 from dubito.methods.swag import sgd
 from dubito.network import Output
 from dubito.plots import style
@@ -81,7 +81,7 @@ def polyak_average(
     model: nn.Module,
     data: Any,
     *,
-    likelihood: str | Likelihood,
+    likelihood: LikelihoodChoice,
     learning_rate: float,
     batch_size: int | None = None,
     momentum: float = 0.0,

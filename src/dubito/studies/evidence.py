@@ -12,7 +12,7 @@ from dubito.checks import Check, warn_about
 from dubito.errors import InputError
 from dubito.fitting import fitted, posed
 from dubito.geometry import landscape
-from dubito.likelihoods import Likelihood
+from dubito.likelihoods import LikelihoodChoice
 from dubito.methods.base import Method, as_method
 from dubito.methods.laplace.method import Laplace
 from dubito.methods.map import trained_start
@@ -90,7 +90,7 @@ def compare_evidence(
     models: Mapping[str, nn.Module | Posterior],
     data: Any,
     *,
-    likelihood: str | Likelihood,
+    likelihood: LikelihoodChoice,
     method: Method = _DEFAULT_METHOD,
     prior: PriorChoice | None = None,
     prior_odds: Mapping[str, float] | None = None,

@@ -15,7 +15,7 @@ from dubito.checks import Check, judge, roughly
 from dubito.fitting import posed
 from dubito.geometry import landscape
 from dubito.inference import Problem
-from dubito.likelihoods import Likelihood
+from dubito.likelihoods import LikelihoodChoice
 from dubito.methods.swag import sgd
 from dubito.network import Output
 from dubito.plots import style
@@ -140,7 +140,7 @@ def sgd_noise(
     model: nn.Module,
     data: Any,
     *,
-    likelihood: str | Likelihood,
+    likelihood: LikelihoodChoice,
     learning_rate: float,
     batch_size: int | None = None,
     momentum: float = 0.0,

@@ -16,7 +16,7 @@ from dubito.errors import FitError, InputError
 from dubito.fitting import fitted, posed
 from dubito.geometry import landscape
 from dubito.inference import Problem, batch_norm
-from dubito.likelihoods import Likelihood
+from dubito.likelihoods import LikelihoodChoice
 from dubito.methods.base import Method, as_method
 from dubito.methods.sgmcmc.method import SGMCMC
 from dubito.methods.vi.method import VI
@@ -216,7 +216,7 @@ def sweep(
     data: Any,
     test: Any,
     *,
-    likelihood: str | Likelihood,
+    likelihood: LikelihoodChoice,
     over: Knob = "temperature",
     values: Sequence[float] | None = None,
     runs: int = 3,

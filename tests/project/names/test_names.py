@@ -11,7 +11,7 @@ TREES = {path: ast.parse(path.read_text("utf-8")) for path in sorted(SOURCE.rglo
 #: These say nothing of what a variable holds, or are not the field's terms.
 VAGUE = {"own", "found", "one", "some", "law", "slope", "slopes", "pull", "force", "ascent", "show"}
 #: Users know these by their modules, such as `db.Laplace` and `db.priors.Laplace`.
-PUBLIC_TWINS = {"Laplace", "StudentT", "SGMCMC"}
+PUBLIC_TWINS = {"IVON", "Laplace", "StudentT", "SGMCMC"}
 
 
 def variables(tree):

@@ -21,6 +21,7 @@ from dubito.diagnostics.novelty import InputSurvey
 from dubito.errors import FitError, InputError
 from dubito.inference import Problem
 from dubito.inference.flat_prior import prior_of_each
+from dubito.inference.gaussian_prior import GaussianPrior
 from dubito.likelihoods import Gaussian, log_likelihood, observe
 from dubito.methods.laplace.evidence import EigenvalueHistogram, Evidence, Hyperparameters
 from dubito.methods.laplace.expansion import AnyEstimator, Expansion
@@ -58,24 +59,21 @@ class LaplaceApproximation:
 
     def __init__(self, problem: Problem, names: Sequence[str], method: Any, run: Run) -> None:
         self.problem, self._method, self._seed = problem, method, run.child("draws").seed
-        self._priors = _normal_priors(problem, names)
-        # A dense block cannot take several precisions later, so it is made relative to them.
-        self._relative = method.structure == "full" and problem.prior is not None
+        self._priors, self._joint = _priors(problem, names, method.structure)
         self.expansion = Expansion(problem, self._request(names), self._head(names))
         self.widening: float = method.widening
         is_wanted = self.expansion.head is not None or self.widening
         self._survey = InputSurvey(problem, problem.starts) if is_wanted else None
         estimator = self.expansion.estimator()
-        totals = self._pass(estimator, run)
+        totals, scale = self._pass(estimator, run)
         if not estimator.is_finite:
             raise FitError(
                 "the curvature is not finite. Bring inputs and targets to a scale near 1."
             )
-        self.blocks = estimator.blocks()
-        summary = _curvature_summary(self.blocks, estimator, method.structure)
-        self.checks = [summary, *_negative_curvature(self.blocks)]
-        for block in self.blocks:
-            block.values.clamp_min_(0)
+        blocks = [replace(block, values=block.values.mul_(scale)) for block in estimator.blocks()]
+        summary = _curvature_summary(blocks, estimator, method.structure, problem.rows, scale)
+        self.checks = [summary, *_negative_curvature(blocks)]
+        self.blocks = self.beside_prior(blocks)
         self.evidence = self.evidence_of(self.blocks, totals, {})
         start, trial = problem.starts, trials.few_rows(problem.sample[0].inputs)
         self.example_outputs = problem.network.outputs(start.weights, start.buffers, trial)[:, :1]
@@ -91,8 +89,7 @@ class LaplaceApproximation:
             list(groups.values()),
             problem.likelihood,
             problem.starts.log_noise,
-            problem.rows,
-            {n: p.precision for n, p in self._priors.items()} if self._relative else None,
+            problem.max_rows or problem.rows,
         )
 
     def _head(self, names: Sequence[str]) -> Head | None:
@@ -108,23 +105,38 @@ class LaplaceApproximation:
             )
         return head
 
-    def _pass(self, estimator: AnyEstimator, run: Run) -> Tensor:
-        """Go through the data, and return the sums of `fit_statistics`."""
+    def _pass(self, estimator: AnyEstimator, run: Run) -> tuple[Tensor, float]:
+        """Go through the data, or through `max_rows` of them.
+
+        Returns:
+            The sums of `fit_statistics` for all rows, and how many rows each that was read stands
+            for.
+        """
         problem, expansion = self.problem, self.expansion
         processes, device = problem.data.processes, problem.network.placement.device
-        totals = torch.zeros(3, dtype=torch.float64)
-        with run.stage("Curvature", problem.local_rows) as progress, processes.local_rng(device):
-            # An estimated diagonal is a mean over batches, and so wants many.
-            for batch in expansion.batches(keeps_batches=estimator.noisy_diagonal):
+        totals, rows = torch.zeros(3, dtype=torch.float64), 0
+        share = (problem.max_rows or problem.rows) / problem.rows
+        # An estimated diagonal is a mean over batches, and so wants many.
+        batches = expansion.batches(keeps_batches=estimator.noisy_diagonal, share=share, run=run)
+        stage = run.stage("Curvature", math.ceil(share * problem.local_rows))
+        with stage as progress, processes.local_rng(device):
+            for batch in batches:
                 if isinstance(estimator, HeadEstimator):
                     estimator.add(batch, observation := self.observed(batch, held_out=False))
                     outputs = observation.outputs
                 else:
                     outputs = estimator.add(batch)
-                totals += fit_statistics(problem, outputs, batch)
+                totals, rows = totals + fit_statistics(problem, outputs, batch), rows + batch.rows
                 progress(batch.rows)
         estimator.share(processes)
-        return processes.all_reduce(totals)
+        scale = problem.rows / processes.total(rows) if problem.max_rows else 1
+        return scale * processes.all_reduce(totals), scale
+
+    def beside_prior(self, blocks: Sequence[CurvatureBlock]) -> Sequence[CurvatureBlock]:
+        """Return a curvature with no negative eigenvalue, and relative to any joint prior."""
+        for block in blocks:
+            block.values.clamp_min_(0)
+        return self._joint.joined(blocks) if self._joint else blocks
 
     def observed(self, batch: Batch, *, held_out: bool) -> Observation:
         """Run a batch for the first time. The survey of a shard keeps to the common sample."""
@@ -150,31 +162,39 @@ class LaplaceApproximation:
     ) -> Evidence:
         """Return the evidence at θ₀ + steps, given the curvature and `fit_statistics` there."""
         spectra = [EigenvalueHistogram.of(block.values) for block in blocks]
-        squares = torch.zeros(len(blocks), dtype=torch.float64)
-        for index, block in enumerate(blocks):
-            for offsets, factor in self.from_prior(block, steps).values():
-                squares[index] += factor * torch.linalg.vector_norm(offsets).item() ** 2
+        terms = self.penalties(steps)
+        squares = [sum(terms[name][0] for name in block.names) for block in blocks]
         exact = len(blocks) == 1 and blocks[0].right is not None
+        excess = sum(getattr(block, "log_determinant", 0) for block in blocks)
         fit, misfit, elements = totals.tolist()
-        return Evidence(spectra, squares, fit, misfit, int(elements), exact)
+        by_block = torch.tensor(squares, dtype=torch.float64)
+        return Evidence(spectra, by_block, fit, misfit, elements, exact, excess)
 
-    def from_prior(
-        self, block: CurvatureBlock, steps: Mapping[str, Tensor]
-    ) -> dict[str, tuple[Tensor, float]]:
-        """Return θ₀ + step - mean for each parameter, and the factor on the block's precision."""
-        pairs = {}
-        for name, values in self.expansion.point.parameters(block.names).items():
-            prior = self._priors[name]
-            offsets = values.to(block.values.dtype) + (steps.get(name, 0) - prior.mean)
-            pairs[name] = offsets, prior.precision if self._relative else 1
-        return pairs
+    def penalties(self, steps: Mapping[str, Tensor]) -> dict[str, tuple[float, Tensor]]:
+        """Return each parameter's dᵀ P d and P d, where d = θ₀ + step - mean.
+
+        P is a joint prior's precision. Any other is left to the hyperparameters, and P is 1.
+        """
+        point, joint = self.expansion.point, self._joint
+        means = (
+            joint.named(joint.mean[None]) if joint else {n: p.mean for n, p in self._priors.items()}
+        )
+        offsets = {
+            name: values.to(point.weights.dtype)[None] + (steps.get(name, 0) - means[name])
+            for name, values in point.parameters(list(self._priors)).items()
+        }
+        products = joint.times(offsets) if joint else offsets
+        return {
+            name: ((offsets[name] * product).sum(dtype=torch.float64).item(), product)
+            for name, product in products.items()
+        }
 
     def by_evidence(
         self, per_layer: bool, evidence: Evidence | None = None, *, keeps_noise: bool = False
     ) -> Hyperparameters:
         """Return the prior precisions and noise that maximise the evidence, unless given."""
         evidence = evidence or self.evidence
-        given = [1 if self._relative else self._priors[b.names[0]].precision for b in self.blocks]
+        given = [self._priors[block.names[0]].precision for block in self.blocks]
         start = Hyperparameters(torch.tensor(given, dtype=torch.float64), 1.0)
         noise = self.problem.starts.log_noise.numel() > 0 and not keeps_noise
         if self.problem.prior is not None:
@@ -191,11 +211,12 @@ class LaplaceApproximation:
     ) -> list[CurvatureBlock]:
         """Return blocks of the standard deviations √(temperature/(eigenvalue + λ))."""
         precisions, noise_precision = hyperparameters
-        sds = (
-            (noise_precision * block.values).add_(precision).rsqrt_().mul_(temperature**0.5)
-            for block, precision in zip(blocks, precisions.tolist(), strict=True)
-        )
-        return [replace(block, values=values) for block, values in zip(blocks, sds, strict=True)]
+        scaled = []
+        for block, precision in zip(blocks, precisions.tolist(), strict=True):
+            totals = (noise_precision * block.values).add_(precision)
+            sds = totals.mul_(getattr(block, "prior", 1) / temperature).rsqrt_()
+            scaled.append(CurvatureBlock(block.names, sds, block.left, block.right, block.layer))
+        return scaled
 
     def gaussian(self, hyperparameters: Hyperparameters, temperature: float = 1) -> LaplaceGaussian:
         blocks, head = self.scaled(self.blocks, hyperparameters, temperature), self.expansion.head
@@ -264,30 +285,48 @@ def fit_statistics(problem: Problem, outputs: Tensor, batch: Batch) -> Tensor:
     outputs = outputs[None].to(torch.float64 if outputs.numel() < 2**20 else log_noise.dtype)
     total, misfit = log_likelihood(likelihood, outputs, batch, log_noise.double()).sum(), 0
     predicted, targets, observed = observe(likelihood, outputs, batch, log_noise.double())
+    weights = observed * batch.weights_like(observed).double()
     if log_noise.numel():
-        misfit = (
-            ((predicted.components.mean - targets) / predicted.components.stddev).square().sum()
-        )
-    return torch.tensor([total, misfit, observed.sum()], dtype=torch.float64)
+        residuals = (predicted.components.mean - targets) / predicted.components.stddev
+        misfit = (weights * residuals.square()).sum()
+    return torch.tensor([total, misfit, weights.sum()], dtype=torch.float64)
 
 
 def _layer(name: str) -> str:
     return name.rpartition(".")[0]
 
 
-def _normal_priors(problem: Problem, names: Sequence[str]) -> dict[str, Normal]:
+def _priors(
+    problem: Problem, names: Sequence[str], structure: Structure
+) -> tuple[dict[str, Normal], GaussianPrior | None]:
+    """Return each parameter's prior, and a joint one if no single precision serves a whole block.
+
+    The curvature is then taken relative to the joint prior, and each parameter's is the standard.
+    """
+    if isinstance(problem.prior, GaussianPrior):
+        return dict.fromkeys(names, Normal()), problem.prior
     by_name, priors = prior_of_each(problem.network.layout, problem.prior or Normal()), {}
     for name in names:
         if not isinstance(prior := by_name[name], Normal):
             raise InputError(
                 f"Laplace needs normal priors, and {name} has {prior!r}. Use db.MCLMC()."
             )
-        priors[name] = prior
-    return priors
+        priors[name] = prior.map_tensors(lambda tensor: tensor.to(problem.starts.weights))
+    precisions = [prior.precision for prior in priors.values()]
+    has_tensors = any(isinstance(precision, Tensor) for precision in precisions)
+    if not has_tensors and (structure != "full" or len(set(precisions)) == 1):
+        return priors, None
+    like = problem.network.layout.unflatten(problem.starts.weights[0])
+    joint = GaussianPrior.of_normals(priors, {name: like[name] for name in names})
+    return dict.fromkeys(names, Normal()), joint
 
 
 def _curvature_summary(
-    blocks: Sequence[CurvatureBlock], estimator: AnyEstimator, structure: Structure
+    blocks: Sequence[CurvatureBlock],
+    estimator: AnyEstimator,
+    structure: Structure,
+    rows: int,
+    scale: float,
 ) -> Check:
     """Return a check that says which approximations were made."""
     size = sum(block.values.numel() for block in blocks)
@@ -306,6 +345,7 @@ def _curvature_summary(
             text += f"; {form} {', '.join(names[:3])}{more}"
     text += "; labels are sampled" * estimator.sampled
     text += "; the diagonal is estimated" * estimator.noisy_diagonal
+    text += f"; {rows / scale:,.0f} of the {rows:,} rows stand for all" * (scale != 1)
     remedy = "It is zero, so these weights seem not to reach the output. Choose others."
     is_zero = not any(block.values.any() for block in blocks)
     return judge("curvature", share, f"{text}.", remedy, warn=is_zero)

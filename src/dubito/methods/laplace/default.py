@@ -1,12 +1,14 @@
 """This module picks the Laplace approximation's settings for a user who names no method."""
 
 import math
+from dataclasses import replace
 
 from dubito.checks import Check
 from dubito.curvature.heads import Head
 from dubito.data import Inputs
 from dubito.diagnostics import quality
 from dubito.inference import Problem
+from dubito.inference.gaussian_prior import GaussianPrior
 from dubito.likelihoods import Bernoulli, Categorical
 from dubito.methods.laplace.method import Laplace
 from dubito.methods.laplace.selection import last_layer
@@ -31,6 +33,11 @@ def with_last_layer_only(network: Network, inputs: Inputs) -> Network:
 def chosen(problem: Problem) -> tuple[Laplace, Check]:
     """Return the settings, and a check that says what they are and how to ask for more."""
     network, likelihood, inputs = problem.network, problem.likelihood, problem.sample[0].inputs
+    if isinstance(problem.prior, GaussianPrior):
+        method = problem.prior.method if isinstance(problem.prior.method, Laplace) else Laplace()
+        method = replace(method, per_layer=False, refits=0, temperature=1.0, widening=0.0)
+        finding = "The Laplace approximation covers the weights that the earlier posterior does."
+        return method, Check("method", network.layout.size, "ok", finding)
     shapes = network.layout.shapes
     names = list(shapes) if network.set_aside else [*last_layer(network, inputs)]
     # One temperature for a whole sequence or image would spoil its ordinary parts too.

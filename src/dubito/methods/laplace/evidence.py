@@ -61,21 +61,24 @@ class Evidence:
         squares: ‖θ₀ - mean‖² for each block.
         misfit: Σ (residual/sd)² over the `elements` targets where the noise is inferred, else 0.
         exact: The spectra are the true curvature's, and not those of blocks or a diagonal.
+        excess: What the log determinant of the posterior's precision over the prior's has beyond
+            the spectra's.
     """
 
     spectra: Sequence[EigenvalueHistogram]
     squares: Tensor
     log_likelihood: float
     misfit: float
-    elements: int
+    elements: float
     exact: bool
+    excess: float = 0.0
 
     def log_occam_factor(self, hyperparameters: Hyperparameters) -> float:
         """Return -Σ log(1 + eigenvalue/λ)/2, the log of the posterior's volume over the prior's."""
         precisions, noise_precision = hyperparameters
         pairs = zip(self.spectra, precisions, strict=True)
         terms = (s.counts @ (noise_precision * s.values / p).log1p() for s, p in pairs)
-        return -0.5 * float(sum(terms))
+        return -0.5 * (float(sum(terms)) + self.excess)
 
     def log_evidence(self, hyperparameters: Hyperparameters) -> float:
         precisions, noise_precision = hyperparameters

@@ -1,5 +1,6 @@
 """This module gives a network's curvature and linearisation, for any weights or a plain head."""
 
+import copy
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -16,6 +17,7 @@ from dubito.data import Batch
 from dubito.inference import Problem
 from dubito.network import trials
 from dubito.network.observation import Observation, observe
+from dubito.runtime import Run
 
 #: Curvature is gathered in chunks of up to so many rows and activations: speed against memory.
 _CHUNK_ROWS, _CHUNK_ACTIVATIONS = 1024, 2**22
@@ -66,17 +68,31 @@ class Expansion:
             return HeadEstimator(self.head, self.request.likelihood, self.request.log_noise)
         return CurvatureEstimator(self.point, self.request, self._first)
 
-    def batches(self, *, keeps_batches: bool = False) -> Iterable[Batch]:
-        """Return one pass over the data, in chunks that suit the work."""
+    def moved(self, steps: Mapping[str, Tensor]) -> "Expansion":
+        """Return the expansion at θ₀ + steps."""
+        other, weights = copy.copy(self), self.point.weights.clone()
+        for name, step in steps.items():
+            weights[self.problem.network.layout.slices[name]] += step.flatten()
+        other.point = replace(self.point, weights=weights)
+        return other
+
+    def batches(
+        self, *, keeps_batches: bool = False, share: float = 1, run: Run | None = None
+    ) -> Iterable[Batch]:
+        """Return one pass over the data or a random share of them, in chunks that suit the work."""
         network, data, first = self.problem.network, self.problem.data, self._first
         if self.head is not None:
             rows = _HEAD_CHUNK_OUTPUTS * first.rows // max(1, network.output_size(first.inputs))
-            rows = max(1, min(_CHUNK_ROWS, rows))
-            return (piece for chunk in data.chunks(rows) for piece in chunk.split(rows))
-        rows = min(
-            _CHUNK_ROWS, _CHUNK_ACTIVATIONS * first.rows // network.activations(first.inputs)
-        )
-        return data if keeps_batches or rows <= first.rows else data.chunks(rows)
+        else:
+            rows = _CHUNK_ACTIVATIONS * first.rows // network.activations(first.inputs)
+        rows = max(1, min(_CHUNK_ROWS, rows))
+        if share < 1 and run is not None:
+            chunks = data.thinned(share, torch.Generator().manual_seed(run.child("rows").seed))
+        elif self.head is None and (keeps_batches or rows <= first.rows):
+            return data
+        else:
+            chunks = data.chunks(rows)
+        return (piece for chunk in chunks for piece in chunk.split(rows)) if self.head else chunks
 
     def observed(self, batch: Batch) -> Observation:
         point, path = self.point, self.head.path if self.head else None

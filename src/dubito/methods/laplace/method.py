@@ -9,8 +9,9 @@ from dubito.curvature.kronecker import MAX_FACTOR
 from dubito.diagnostics import fit_checks
 from dubito.errors import InputError
 from dubito.inference import FlatPrior, Problem, Target, train
+from dubito.inference.gaussian_prior import GaussianPrior
 from dubito.methods.base import Method
-from dubito.methods.laplace import mode, noise, tuning
+from dubito.methods.laplace import mode, noise, tuning, updating
 from dubito.methods.laplace.approximation import LaplaceApproximation
 from dubito.methods.laplace.selection import chosen_weights
 from dubito.posterior import Empirical, NetworkPosterior
@@ -35,6 +36,8 @@ class Laplace(Method):
     temperature or the noise, on validation data, or else narrowed until it leaves the training NLL
     nearly as it was. The posterior has `log_evidence` and `log_occam_factor`, and for classes
     `log_ratio_to_null`. They are worked out on first use, at the mode of the linearised model.
+
+    Under an earlier posterior as the prior, θ₀ is first moved to the new mode.
 
     Args:
         structure: "kfac" is Kronecker-factored in linear and convolutional layers, and diagonal
@@ -73,7 +76,7 @@ class Laplace(Method):
     closed_form: bool = False
     widening: float = 0.0
 
-    needs_trained_model = has_evidence = is_compared_by_default = True
+    needs_trained_model = has_evidence = gives_a_prior = is_compared_by_default = True
     remedy = "Leave the prior to be tuned, cover more weights, or try db.Ensemble(db.Laplace())."
 
     def __post_init__(self) -> None:
@@ -105,15 +108,32 @@ class Laplace(Method):
     def fit(self, problem: Problem, run: Run) -> NetworkPosterior:
         problem.require_one_model("Laplace")
         names = chosen_weights(problem, self.weights)
+        if earlier := problem.prior if isinstance(problem.prior, GaussianPrior) else None:
+            if left_out := [name for name in earlier.shapes if name not in names]:
+                raise InputError(
+                    f"the prior is a posterior over {left_out[0]}, which weights={self.weights!r} "
+                    "leaves out. Leave weights as it is by default."
+                )
+            if earlier.is_dense and self.structure != "full":  # Its correlations would be lost.
+                dense = replace(self, structure="full", per_layer=False, closed_form=False)
+                return dense.fit(problem, run)
         self._require_room(problem, names)
         with full_float32(problem.network.placement.device):
-            for _ in range(self.refits):
+            for _ in range(0 if earlier else self.refits):
                 approximation = LaplaceApproximation(problem, names, self, run)
                 best = approximation.by_evidence(self.per_layer)
                 problem = _refitted(problem, approximation.posterior(best, Empirical()), run)
-            problem, checks, is_honest = noise.with_honest_noise(problem, run.child("noise"))
+            if earlier:
+                approximation = LaplaceApproximation(problem, names, self, run)
+                problem, checks, is_honest = noise.HonestNoise(
+                    updating.at_new_mode(approximation, run)
+                )
+            else:
+                problem, checks, is_honest = noise.with_honest_noise(problem, run.child("noise"))
             approximation = LaplaceApproximation(problem, names, self, run)
-            start = approximation.by_evidence(self.per_layer, keeps_noise=is_honest)
+            start = approximation.by_evidence(
+                self.per_layer, keeps_noise=is_honest or bool(earlier)
+            )
             tuned = tuning.tuned(approximation, start, noise_is_honest=is_honest)
         gaussian = approximation.gaussian(tuned.hyperparameters, self.temperature)
         gaussian = replace(gaussian, softmax_temperature=tuned.softmax_temperature)

@@ -48,7 +48,7 @@ def estimates(
         def tuned(evidence: Evidence) -> Hyperparameters:
             return approximation.by_evidence(per_layer, evidence)
 
-        evidence, best = _Search(approximation, seed).run(tuned)
+        evidence, best = ModeSearch(approximation, seed).run(tuned)
         total = evidence.log_evidence(best)
         values = {"log_evidence": total, "log_occam_factor": evidence.log_occam_factor(best)}
         if classes:
@@ -56,7 +56,7 @@ def estimates(
         return values
 
     def at_used_prior() -> dict[str, float]:
-        evidence, _ = _Search(approximation, seed).run(lambda _: used)
+        evidence, _ = ModeSearch(approximation, seed).run(lambda _: used)
         return {"log_evidence_at_prior": evidence.log_evidence(used)}
 
     names = ["log_evidence", "log_occam_factor"] + ["log_ratio_to_null"] * bool(classes)
@@ -75,7 +75,7 @@ def _cost(approximation: LaplaceApproximation) -> float:
     return 2 * one_pass + _TYPICAL_PASSES * outputs * approximation.blocks[0].values.shape[1]
 
 
-class _Search:
+class ModeSearch:
     """A search alternates between the linearised model's mode and the prior that suits it."""
 
     def __init__(self, approximation: LaplaceApproximation, seed: int) -> None:
@@ -96,10 +96,7 @@ class _Search:
         ):
             blocks: Sequence[CurvatureBlock] = self._approximation.blocks
             evidence = self._approximation.evidence
-            parameters = self._expansion.point.parameters(self._expansion.request.names)
-            steps = {
-                name: blocks[0].values.new_zeros(1, *p.shape) for name, p in parameters.items()
-            }
+            steps = self._no_steps()
             hyperparameters, previous = tuned(evidence), -math.inf
             for index in range(_MAX_ROUNDS):
                 count = min(_MAX_STEPS, _STEPS * (index + 1))
@@ -122,6 +119,15 @@ class _Search:
             yield piece
         self._kept = pieces
 
+    def _outputs(self, steps: _Steps) -> Iterable[tuple[Linearised, Tensor]]:
+        """Yield the rows, each piece with its outputs at θ₀ + steps in float64."""
+        return ((piece, piece.centre.double() + piece.jvp(steps)) for piece in self._rows())
+
+    def _no_steps(self) -> _Steps:
+        point = self._expansion.point
+        parameters = point.parameters(self._expansion.request.names)
+        return {name: point.weights.new_zeros(1, *p.shape) for name, p in parameters.items()}
+
     def _expanded(
         self, steps: _Steps, blocks: Sequence[CurvatureBlock]
     ) -> tuple[Sequence[CurvatureBlock], Evidence]:
@@ -141,7 +147,7 @@ class _Search:
                     estimator.add(batch)  # type: ignore[call-arg]
         if estimator is not None:
             estimator.share(problem.data.processes)
-            blocks = estimator.blocks()
+            blocks = self._approximation.beside_prior(estimator.blocks())
         totals = problem.data.processes.all_reduce(totals)
         return blocks, self._approximation.evidence_of(blocks, totals, steps)
 
@@ -182,15 +188,15 @@ class _Search:
     def _loss(
         self, steps: _Steps, blocks: Sequence[CurvatureBlock], hyperparameters: Hyperparameters
     ) -> tuple[float, _Steps]:
-        """Return the linearised model's negative log posterior, and its gradient."""
+        """Return the negative log posterior under `_outputs`, and its gradient."""
         problem, processes = self._problem, self._problem.data.processes
         log_noise = (
             problem.starts.log_noise.double() - math.log(hyperparameters.noise_precision) / 2
         )
         loss = torch.zeros((), dtype=torch.float64)
         gradients = {name: torch.zeros_like(step) for name, step in steps.items()}
-        for piece in self._rows():
-            outputs = (piece.centre.double() + piece.jvp(steps)).requires_grad_()
+        for piece, outputs in self._outputs(steps):
+            outputs.requires_grad_()
             with torch.enable_grad():
                 nll = -log_likelihood(
                     problem.likelihood, outputs[None], piece.batch, log_noise
@@ -201,8 +207,9 @@ class _Search:
                 gradients[name] += gradient.reshape(gradients[name].shape)
         total = processes.all_reduce(loss).item()
         gradients = {name: processes.all_reduce(g) for name, g in gradients.items()}
+        penalties = self._approximation.penalties(steps)
         for block, precision in zip(blocks, hyperparameters.precisions.tolist(), strict=True):
-            for name, (offsets, factor) in self._approximation.from_prior(block, steps).items():
-                total += precision * factor * offsets.square().sum(dtype=torch.float64).item() / 2
-                gradients[name] += precision * factor * offsets
+            for name in block.names:
+                total += precision * penalties[name][0] / 2
+                gradients[name] += precision * penalties[name][1]
         return total, gradients

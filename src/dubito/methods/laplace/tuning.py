@@ -147,14 +147,16 @@ class _Trials:
         return [widened(p, f) if f is not None and p.is_classes else p for p, f in pairs]
 
     def _nll(self, predictions: Sequence[Predictive]) -> Tensor:
-        parts = []
+        """Return each target's NLL times its weight, with the weights scaled to a mean of 1."""
+        pairs = []
         for p, batch in zip(predictions, self._batches, strict=True):
-            if any(extra is not None for extra in batch.extras):
-                parts.append(-log_mean_likelihood(p.likelihood, p.given, batch, p.given[:1, :0]))
-                continue
-            observed = p.likelihood.observed(p.align(batch.targets))
-            parts.append(-p.log_prob(batch.targets).flatten()[observed.flatten()].double())
-        return torch.cat(parts)
+            if batch.offsets is None and batch.bounds is None:
+                pairs.append(p.for_scoring(batch).weighted_losses(batch.targets))
+            else:
+                logs = log_mean_likelihood(p.likelihood, p.given, batch, p.given[:1, :0])
+                pairs.append((-logs, batch.weights_like(logs).double()))
+        losses, weights = map(torch.cat, zip(*pairs, strict=True))
+        return losses * weights / weights.mean().clamp_min(1e-300)
 
 
 def tuned(

@@ -11,6 +11,7 @@ from dubito.diagnostics import fit_checks, quality
 from dubito.diagnostics.quality import SkillScore
 from dubito.errors import FitError, InputError
 from dubito.inference import FlatPrior, Problem, Region, batch_norm
+from dubito.inference.gaussian_prior import GaussianPrior
 from dubito.inference.spaces import Affine
 from dubito.methods.base import Method, as_method
 from dubito.methods.elliptical import EllipticalSlice
@@ -105,6 +106,11 @@ class Subspace(Method):
 
     def fit(self, problem: Problem, run: Run) -> NetworkPosterior:
         problem.require_unsharded("Subspace")
+        if isinstance(problem.prior, GaussianPrior):
+            raise InputError(
+                "a subspace has a prior of its own, and would forget the earlier posterior. Go on "
+                "by Laplace, VI or a sampler."
+            )
         weights = problem.starts.weights
         require_memory(
             (4 * self._rank + 3 * 64) * weights.shape[1] * weights.element_size(),

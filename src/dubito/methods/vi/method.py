@@ -57,7 +57,7 @@ class VI(Method):
     local: bool | None = None
     draws: int | None = None
 
-    runs_in_subspace = has_evidence = True
+    runs_in_subspace = has_evidence = gives_a_prior = True
 
     def __post_init__(self) -> None:
         self._choice("family", "diag", "full", "flow")

@@ -62,6 +62,9 @@ class FusedDensity:
         table = mlp.table(batch.inputs)
         if table is None or type(likelihood) not in _LIKELIHOOD_CODES:
             return None
+        smoothing = getattr(likelihood, "label_smoothing", 0)
+        if smoothing or batch.probabilities is not None or getattr(batch.weights, "ndim", 1) > 1:
+            return None
         size, log_noise = mlp.size, None
         if isinstance(likelihood, likelihoods.Gaussian):
             if likelihood.noise_sd is not None:

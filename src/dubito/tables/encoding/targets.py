@@ -30,6 +30,8 @@ _COMPONENTS, _MIXED_ROWS, _MIXED_VALUES = 3, 2000, 100
 _SPIKED_ROWS, _SPIKE_SHARE, _SPIKED_VALUES = 100, 0.1, 30
 #: On a log scale, times that are nearly all censored may have this sd.
 _WIDEST_LOG_SD = 3.5
+#: A grid is looked for among so many digits below the least gap between two values.
+_FINER_DIGITS = 6
 #: No sd or knee is finer than this, so that its square and a target's ratio to it fit in float64.
 _FINEST = 1e-150
 
@@ -62,9 +64,25 @@ def learn_outcome(table: Table, name: str, task: Task | None) -> Outcome:
         return _learn_classes(table, name, must_repeat=True)
     if values.std() == 0:
         raise InputError(f"{table.name}: the values of {quoted(name)} are too small. Rescale them.")
-    step = float(np.diff(distinct).min())
+    step = _grid_step(distinct, has_repeats=len(distinct) < len(values))
     transform = None if len(distinct) <= FEW_VALUES else _choose_transform(values, step)
     return _with_noise(_gaussian_outcome(name, values, step, number_format, transform), values)
+
+
+def _grid_step(distinct: Values, *, has_repeats: bool) -> float:
+    """Return the spacing of the grid that the values lie on.
+
+    That is their least gap, unless they neither repeat nor keep to its multiples. Then the gap is
+    wide only because they are few, and their last digit is all the grid that they show.
+    """
+    gaps = np.diff(distinct)
+    least = float(gaps.min())
+    if has_repeats or np.allclose(gaps / least, (gaps / least).round(), rtol=0, atol=1e-3):
+        return least
+    first = math.floor(math.log10(least))
+    units = [10.0**power for power in range(first, first - _FINER_DIGITS, -1)]
+    fitting = (u for u in units if np.allclose(gaps / u, (gaps / u).round(), rtol=0, atol=1e-3))
+    return next(fitting, units[-1])
 
 
 def refitted(outcome: NumberOutcome, observed: Observations) -> NumberOutcome:
