@@ -18,7 +18,7 @@ import more_models
 import zoo
 
 CASES = zoo.CASES | more_models.CASES
-METHODS = ["None", "Laplace", "SWAG", "MCDropout", "Subspace", "VI", "SGMCMC"]
+METHODS = ["None", "Laplace", "SWAG", "MCDropout", "Subspace", "VI", "IVON", "SGMCMC"]
 
 
 def cell(case, name):

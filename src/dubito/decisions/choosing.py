@@ -11,6 +11,7 @@ from torch import Tensor
 from dubito.decisions import searching
 from dubito.decisions.gains import Goal, information, sign_of
 from dubito.decisions.objective import Limits, SearchObjective
+from dubito.decisions.tangent import without_long_tail
 from dubito.errors import InputError, TrustWarning
 from dubito.posterior import Posterior
 from dubito.posterior.base import with_data
@@ -152,6 +153,8 @@ def to_try(
         raise InputError("Thompson sampling has no value to beat. Leave best out.")
     to_beat = None if best is None else sign_of(goal) * real_number("best", best)
     box = searching.box_for(posterior, candidates, bounds)
+    if objective.counts_noise:
+        posterior = without_long_tail(posterior, objective.sign)
     if box is not None:
         candidates, to_beat = searching.promising(posterior, box, objective, to_beat, count, seed)
     p, waiting = _joint_predictive(posterior, candidates, pending)

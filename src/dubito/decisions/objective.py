@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,8 +25,6 @@ _KNOWN_SDS = 1.5
 _SURE_SDS = 3.0
 #: A search runs its best point first if that beats the best run by so many of its own sds.
 _LIKELY_SDS = 2.0
-#: These gains of a result are summed over, as shares of the training values' range.
-_GAINS = np.geomspace(1e-6, 10, 24)
 
 
 @dataclass(frozen=True)
@@ -35,24 +32,15 @@ class SearchObjective:
     """Every value that an objective returns is signed, so that higher is better.
 
     Attributes:
-        span: The range of the training values where noise counts, and otherwise None.
-        is_skewed: Otherwise a result is taken as Gaussian, which guides a search better.
+        counts_noise: A run's result is to improve, and not its noise-free value. A model of few
+            runs takes a narrow peak for noise, and would otherwise never go back to it.
     """
 
     sign: int
     label: int | None
     output: int | None
     limits: Mapping[int, tuple[float, float]]
-    span: float | None
-    is_skewed: bool
-
-    @property
-    def counts_noise(self) -> bool:
-        """Tell whether a run's result is to improve, and not its noise-free value.
-
-        A model of few runs takes a narrow peak for noise, and would otherwise never go back to it.
-        """
-        return self.span is not None
+    counts_noise: bool
 
     @classmethod
     def of(
@@ -81,9 +69,7 @@ class SearchObjective:
             None if index is None else whole_number(name, index, at_least=0)
             for name, index in (("label", label), ("output", output))
         )
-        known = posterior.target_range if posterior.is_sparse else None
-        span = known[1] - known[0] if known else None
-        return cls(sign_of(goal), label, output, ranges, span, posterior.is_skewed)
+        return cls(sign_of(goal), label, output, ranges, posterior.is_sparse)
 
     def draws(self, p: Predictive) -> tuple[Tensor, Tensor]:
         """Return each draw's noise-free value `(draws, rows)`, and whether it meets the limits."""
@@ -106,8 +92,6 @@ class SearchObjective:
         index, logs = self._index(means), self._log_chances(means, sds)
         if not math.isfinite(to_beat):
             return logs
-        if self.span and self.is_skewed:
-            return logs + self._log_gains_of_results(p, to_beat, self.span)
         sd = p.std.reshape(len(p)).double() if self.counts_noise else sds[:, index]
         smooth = log_improvement(self.sign * means[:, index] - to_beat, sd)
         if is_smooth or self.counts_noise:
@@ -170,17 +154,6 @@ class SearchObjective:
     def log_chances(self, p: Predictive) -> Tensor:
         """Return the log of each row's chance of meeting the limits."""
         return self._log_chances(*self._moments(p)).cpu()
-
-    def _log_gains_of_results(self, p: Predictive, to_beat: float, span: float) -> Tensor:
-        """Integrate the chance of gaining more than g, by the trapezoid rule in log g.
-
-        A Gaussian would promise a skewed result values that it cannot have.
-        """
-        total = torch.zeros((), dtype=torch.float64)
-        for gain in span * _GAINS:
-            below = p.cdf(self.sign * (to_beat + gain)).reshape(len(p)).double()
-            total = total + gain * (1 - below if self.sign > 0 else below)
-        return (total * math.log(_GAINS[1] / _GAINS[0])).clamp_min(1e-300).log()
 
     def _best_of(self, p: Predictive) -> float:
         means, sds = self._moments(p)

@@ -2,7 +2,6 @@
 
 import glob
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
@@ -31,19 +30,16 @@ from dubito.posterior import Draws, LowRankGaussian, NetworkPosterior
 from dubito.priors import Normal, PriorChoice
 from dubito.runtime import Run, Stage, Stateful, require_memory, seeded
 
-
-def _e(n, v):
-    return float(os.environ.get(n, v))
-
-
-#: The default prior's sd, and the posterior's first, as multiples of each tensor's typical weight.
-_PRIOR_SD, _FIRST_SD = _e("PS", 1.0), _e("FS", 0.03)
-#: The Hessian's memory is this share of the run, so an sd can grow by exp(1/(2 × share)) in all.
-_MEMORY = _e("ME", 0.125)
+#: As multiples of each tensor's typical weight: the default prior's sd, the posterior's first, and
+#: its greatest under that prior. A network cannot learn under noise as large as its weights.
+_PRIOR_SD, _FIRST_SD, _MAX_SD = 3.0, 0.03, 0.3
+#: The Hessian's memory is a share of the steps so far, so that it soon forgets its start. It lies
+#: between so many steps and a share of the whole run.
+_MEMORY_SO_FAR, _MIN_MEMORY, _MAX_MEMORY = 1 / 3, 10, 1 / 8
 #: The rates tried. Each costs a trial of one step in `_TRIAL_DIVISOR`.
 _RATES, _TRIAL_DIVISOR = (1.0, 0.1, 0.01), 20
 #: No weight moves by more than this share of its tensor's typical weight in a step, at a rate of 1.
-_MAX_STEP = _e("MS", 0.3)
+_MAX_STEP = 0.3
 #: The gradient's memory, as in the paper.
 _BETA1 = 0.9
 #: A run is saved and scored in so many rounds.
@@ -62,7 +58,8 @@ class IVON(Method):
     1/(ess h + prior precision). The posterior's weights have shape `(draws, weights)`.
 
     The model may be trained, pretrained or new. With no prior given, it is normal around the
-    model's weights, and as wide as each tensor's typical weight.
+    model's weights, with an sd of three times each tensor's typical weight. A network's posterior
+    sds then stay below a tenth of that.
 
     Args:
         epochs: None makes 2,000 steps or 10 epochs, whichever is more.
@@ -123,15 +120,6 @@ class IVON(Method):
         posterior = quality.with_noise_from_validation(problem, posterior)
         checks = self.checks_of(replace(problem, starts=start), posterior, factor)
         checks = (*checks, *fit_checks.kept_quality(problem, start))
-        if os.environ.get("DBG"):
-            print(
-                "   rate",
-                trainer.rate,
-                "factor",
-                factor,
-                "sd/size",
-                (sd / sizes[0, : len(sd)]).median().item(),
-            )
         return replace(posterior, prior=prior, engine=trainer.gradients.engine(1), checks=checks)
 
     def around(self, problem: Problem, mean: Draws, sd: Tensor, run: Run) -> NetworkPosterior:
@@ -158,19 +146,19 @@ class IVON(Method):
     def _count(self, problem: Problem) -> int:
         return self.draws or min(1000, max(32, 2**16 // problem.network.layout.size * 2))
 
-    def _trained(self, target: Target, sizes: Tensor, run: Run) -> "_Trainer":
+    def _trained(self, target: Target, sizes: Tensor, run: Run) -> "_IVONTrainer":
         per_epoch = StochasticGradients(target, target.problem.starts.buffers).per_epoch
         steps = self.epochs * per_epoch if self.epochs else default_steps(per_epoch)
         trial_steps = 0 if self.learning_rate else math.ceil(steps / _TRIAL_DIVISOR)
         with run.stage("Training", steps + len(_RATES) * trial_steps) as progress:
 
             def density_after_trial(rate: float) -> float:
-                trainer = _Trainer(target, sizes, rate, trial_steps, steps)
+                trainer = _IVONTrainer(target, sizes, rate, trial_steps, steps)
                 trainer.run(1, progress)
                 return trainer.log_density()
 
             rate = self.learning_rate or max(_RATES, key=density_after_trial)
-            trainer = _Trainer(target, sizes, rate, steps, steps)
+            trainer = _IVONTrainer(target, sizes, rate, steps, steps)
             trainer.run(_ROUNDS, progress)
         if not (trainer.mean.sum() + trainer.sd.sum()).isfinite():
             raise FitError(
@@ -180,7 +168,7 @@ class IVON(Method):
         return trainer
 
 
-class _Trainer(Stateful):
+class _IVONTrainer(Stateful):
     """A trainer runs IVON on a target's summed loss, so that λ is 1 and δ is the prior's precision.
 
     Args:
@@ -190,7 +178,7 @@ class _Trainer(Stateful):
     state_keys = ("mean", "gradients", "_hessian", "_momentum")
 
     def __init__(self, target: Target, sizes: Tensor, rate: float, steps: int, whole: int) -> None:
-        starts, self._target, self.rate = target.problem.starts, target, rate
+        starts, self._target = target.problem.starts, target
         self.gradients, self.mean = (
             StochasticGradients(target, starts.buffers),
             target.position(starts),
@@ -198,7 +186,9 @@ class _Trainer(Stateful):
         self._decay, self._centre = target.prior_precision, target.prior_mean
         self._hessian, self._momentum = (_FIRST_SD * sizes) ** -2, torch.zeros_like(sizes)
         self._rates, self._clip = (rate * cosine_decay(steps)).tolist(), _MAX_STEP * sizes
-        self._memory = _MEMORY * whole
+        is_capped = target.problem.prior is None and not target.problem.is_linear
+        self._floor = (_MAX_SD * sizes) ** -2 if is_capped else None
+        self._longest_memory = _MAX_MEMORY * whole
 
     @property
     def sd(self) -> Tensor:
@@ -227,19 +217,29 @@ class _Trainer(Stateful):
         weights = ivon.draw(self.mean, self._hessian, noise, decay, 1)
         # The prior's share of the gradient is known at the mean, where it has no noise.
         gradient = self.gradients(weights).neg_().addcmul_(decay, weights - self._centre, value=-1)
-        beta2 = 1 - 1 / max(10, min(self._memory, step / _e("C", 3)))
+        beta2 = 1 - 1 / max(_MIN_MEMORY, min(self._longest_memory, _MEMORY_SO_FAR * step))
         self._momentum.lerp_(gradient, 1 - _BETA1)
         ivon.update_hessian(self._hessian, noise.mul_(gradient), decay, 1, beta2)
+        if self._floor is not None:
+            self._hessian.clamp_(min=self._floor)
         direction = torch.div(self._momentum, 1 - _BETA1 ** (step + 1), out=gradient)
         direction.addcmul_(decay, self.mean - self._centre)
         ivon.move(self.mean, direction, self._hessian, decay, self._rates[step], self._clip)
 
 
 def _typical_sizes(problem: Problem) -> Tensor:
-    """Return each coordinate's tensor's root mean square `(1, K)`, and 1 for a log noise level."""
+    """Return the typical weight of each coordinate's tensor `(1, K)`, and 1 for a log noise level.
+
+    It is the root mean square, but at least that of a new layer, since many tensors start at 0.
+    """
     layout, starts = problem.network.layout, problem.starts
     tensors = Segments({name: shape.numel() for name, shape in layout.shapes.items()})
-    sizes = tensors.spread(tensors.root_mean_squares(starts.weights))
+    shapes = [shape for shape in layout.shapes.values() if shape.numel()]
+    fresh = [(shape[0] / shape.numel() / 3) ** 0.5 if len(shape) > 1 else 0 for shape in shapes]
+    sizes = tensors.means(starts.weights.square()).sqrt().maximum(starts.weights.new_tensor(fresh))
+    is_matrix = sizes.new_tensor(fresh) > 0
+    typical = sizes[:, is_matrix].min() if is_matrix.any() else sizes.new_ones(())
+    sizes = tensors.spread(sizes.maximum(typical))
     return torch.cat([sizes, torch.ones_like(starts.log_noise)], dim=1)
 
 

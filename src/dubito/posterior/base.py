@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from dubito.checks import Check
 from dubito.data import Batch, Data, Inputs, Placement, ProcessGroup, input_batches
+from dubito.distributions import AsinhTransform
 from dubito.errors import InputError
 from dubito.likelihoods import Likelihood, with_labels
 from dubito.posterior.box import Box
@@ -339,10 +340,12 @@ class Posterior(Registered, ABC):
         """Tell whether the rows were too few to tell noise from detail that they do not resolve."""
         return False
 
-    @property
-    def is_skewed(self) -> bool:
-        """Tell whether the target was fitted on a scale like a logarithm's."""
-        return False
+    def unskewed(self) -> "tuple[Posterior, AsinhTransform] | None":
+        """Return a posterior of the transformed target and that transform, if there is one.
+
+        Its `target_range` stays in the target's own units.
+        """
+        return None
 
     @property
     def training_inputs(self) -> Tensor | None:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dubito.data import Inputs, Placement
+from dubito.distributions import AsinhTransform
 from dubito.distributions.transformed import exact_constant
 from dubito.errors import InputError, TrustWarning
 from dubito.posterior import Outputs, Posterior
@@ -25,6 +26,7 @@ from dubito.tables.encoding import (
     CategoryFeature,
     ClassOutcome,
     Encoding,
+    NumberOutcome,
     Observations,
     gaps,
     new_labels,
@@ -390,9 +392,14 @@ class TablePosterior(DerivedPosterior):
         inputs, rows = len(self.encoding.features), self.training_rows or math.inf
         return self.target_range is not None and rows <= min(_SPARSE_ROWS, _ROWS_AN_INPUT * inputs)
 
-    @property
-    def is_skewed(self) -> bool:
-        return getattr(self.encoding.outcome, "transform", None) is not None
+    def unskewed(self) -> tuple[Posterior, AsinhTransform] | None:
+        outcome = self.encoding.outcome
+        if not isinstance(outcome, NumberOutcome) or outcome.transform is None:
+            return None
+        ends = torch.tensor(outcome.bounds, dtype=torch.float64)
+        low, high = outcome.transform.forward(ends).where(ends.isfinite(), ends).tolist()
+        plain = replace(outcome, transform=None, bounds=(low, high))
+        return replace(self, encoding=replace(self.encoding, outcome=plain)), outcome.transform
 
     def coherent(self) -> Self:
         return replace(self, inner=self.inner.coherent())

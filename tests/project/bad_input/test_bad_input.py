@@ -39,7 +39,7 @@ def diverged():
         ({"data": (X, spoiled(Y, 7, 2))}, "2 in row 7.*labels are 0 to 1"),
         ({"data": (X, spoiled(Y, 7, 0.5))}, "0.5 in row 7"),
         ({"data": (X, torch.full((300,), -100))}, "only ignored labels"),
-        ({"data": (X, nn.functional.one_hot(Y))}, "one-hot"),
+        ({"data": (X, 2 * nn.functional.one_hot(Y))}, "must sum to 1"),
         ({"data": (X, Y[:-1])}, "300 rows of inputs but 299"),
         ({"data": (X, ["a", "b"] * 150)}, "targets are a list that does not hold only numbers"),
         ({"data": (X[:0], Y[:0])}, "data is empty"),
