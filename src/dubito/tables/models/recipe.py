@@ -194,6 +194,11 @@ class Recipe:
         return self.name in _LINEAR
 
     @property
+    def settled_nats(self) -> float:
+        """Return the gain for each row below which twice the steps count as wasted."""
+        return _SETTLED_NATS / _EFFORTS[self.effort][0]
+
+    @property
     def rounds(self) -> Rounds | None:
         """Return how MCLMC finds its own number of steps, or None for any other method."""
         if self.name != "mclmc":
@@ -201,7 +206,7 @@ class Recipe:
         share, energy_variance = _EFFORTS[self.effort]
         first = round(TUNING_DRAWS * max(1, share))
         least = round(share * min(_CHEAP_STEPS, _CHEAP_WORK / self.work))
-        return Rounds(energy_variance, first, least, round(0.7 * self.steps), _SETTLED_NATS / share)
+        return Rounds(energy_variance, first, least, round(0.7 * self.steps), self.settled_nats)
 
     def draws_for(self, information: float) -> int:
         """Return how many draws to keep, given the mutual information of unseen rows' targets.
@@ -269,7 +274,7 @@ class Recipe:
             return f"MCLMC, {self.chains} chains that run until they have settled"
         if self.is_streamed:
             steps = round(self.steps, -2)
-            return f"SGHMC on minibatches, {self.chains} chains of about {steps:,} steps"
+            return f"SGHMC on minibatches, {self.chains} chains of up to {steps:,} steps"
         return _TITLES[self.name]
 
     def _part(self, *, warmup: float, sampling: float) -> ChainMethod:

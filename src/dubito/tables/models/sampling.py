@@ -11,6 +11,7 @@ from torch.nn.utils import parameters_to_vector
 
 from dubito.data import Batch
 from dubito.inference import FlatPrior, Problem, Target, train
+from dubito.likelihoods import log_mean_likelihood
 from dubito.posterior import Draws, NetworkPosterior
 from dubito.runtime import Run
 from dubito.tables.encoding.design import Design
@@ -26,6 +27,8 @@ from dubito.tables.models.splits import FOLDS
 _LOST_NATS = 5
 #: Adam's rates. Minibatches are too noisy for that of full batches.
 _RATE, _MINIBATCH_RATE = 0.01, 0.005
+#: So many unseen rows say whether training has settled, each by at most so many nats.
+_JUDGED_ROWS, _MAX_ROW_GAIN = 10_000, 1.0
 
 
 class Subset(NamedTuple):
@@ -122,13 +125,14 @@ class Sampler:
         problem = self._problem(
             form, inputs[rows], self.batch.take(rows), [part] * recipe.chains, run
         )
-        child = run.child("held out", label="1 of 2")
-        first = recipe.streamed(0.4, recipe.chains).fit(self._trained(form, problem, child), child)
+        child, is_held_out = run.child("held out", label="1 of 2"), torch.ones(len(inputs)).bool()
+        is_held_out[rows] = False
+        unseen = self.batch.with_inputs(inputs).take(is_held_out.nonzero()[:_JUDGED_ROWS, 0])
+        problem, share = self._trained_until_settled(form, problem, unseen, child)
+        first = recipe.streamed(0.4 * share, recipe.chains).fit(problem, child)
         problem = self._problem(form, inputs, self.batch, [part], run)
-        problem, method = (
-            replace(problem, starts=_last_draws(first)),
-            recipe.streamed(0.6, recipe.chains),
-        )
+        problem = replace(problem, starts=_last_draws(first))
+        method = recipe.streamed(0.6 * share, recipe.chains)
         return [method.fit(problem, run.child("all rows", label="2 of 2")), first]
 
     def _parametrised(self, subset: Subset) -> tuple[Parametrisation, Tensor]:
@@ -164,18 +168,47 @@ class Sampler:
 
     def _trained(self, form: Parametrisation, problem: Problem, run: Run) -> Problem:
         """Return the problem with its starts trained towards a mode."""
+        ends = self._descended(form, problem, problem.starts, self.recipe.epochs, run)
+        return _starting_at(form, problem, ends)
+
+    def _trained_until_settled(
+        self, form: Parametrisation, problem: Problem, unseen: Batch, run: Run
+    ) -> tuple[Problem, float]:
+        """Train for a quarter of the epochs, for another, and for the rest only if that one paid.
+
+        Returns:
+            The problem with the trained starts, and the share of the steps that the table needs.
+        """
+        unseen, quarter = Batch.of(unseen, problem.network.placement), -(-self.recipe.epochs // 4)
+        ends, fits = problem.starts, []
+        for index in range(2):
+            ends = self._descended(form, problem, ends, quarter, run.child("round", index))
+            outputs = problem.network.outputs(ends.weights, ends.buffers, unseen.inputs)
+            fits.append(log_mean_likelihood(problem.likelihood, outputs, unseen, ends.log_noise))
+        gain = (fits[1] - fits[0]).nan_to_num(0).clamp(-_MAX_ROW_GAIN, _MAX_ROW_GAIN).mean()
+        if gain < self.recipe.settled_nats:
+            return _starting_at(form, problem, ends), 0.5
+        ends = self._descended(form, problem, ends, 2 * quarter, run.child("round", 2))
+        return _starting_at(form, problem, ends), 1.0
+
+    def _descended(
+        self, form: Parametrisation, problem: Problem, starts: Draws, epochs: int, run: Run
+    ) -> Draws:
         prior = FlatPrior.over(problem.network.layout, form.prior(is_held=True))
         mode = Target(problem, prior, for_mode=True, threads=run.threads)
         rate = _MINIBATCH_RATE if self.recipe.is_streamed else _RATE
-        starts, _ = train(mode, problem.starts, run, epochs=self.recipe.epochs, learning_rate=rate)
-        starts = replace(starts, weights=form.rewound(starts.weights, problem.starts.weights))
-        return replace(problem, starts=starts)
+        return train(mode, starts, run, epochs=epochs, learning_rate=rate)[0]
 
     def _member(
         self, subset: Subset, form: Parametrisation, posterior: NetworkPosterior
     ) -> SampledMember:
         assert self.recipe.network is not None
         return SampledMember(subset.linear.encoding, self.recipe.network, posterior, form)
+
+
+def _starting_at(form: Parametrisation, problem: Problem, ends: Draws) -> Problem:
+    weights = form.rewound(ends.weights, problem.starts.weights)
+    return replace(problem, starts=replace(ends, weights=weights))
 
 
 def _last_draws(posterior: NetworkPosterior) -> Draws:
