@@ -4,6 +4,7 @@ The models are those of tests/zoo.py and tests/more_models.py; the gain is in te
 """
 
 import argparse
+import copy
 import sys
 import time
 import warnings
@@ -18,13 +19,13 @@ import more_models
 import zoo
 
 CASES = zoo.CASES | more_models.CASES
-METHODS = ["None", "Laplace", "SWAG", "MCDropout", "Subspace", "VI", "IVON", "SGMCMC"]
+METHODS = ["None", "Laplace", "SWAG", "MCDropout", "Subspace", "VI", "SGMCMC"]
 
 
-def cell(case, name):
+def cell(case, name, model):
     started, method = time.perf_counter(), None if name == "None" else getattr(db, name)()
     try:
-        posterior = db.fit(case.model, case.train, likelihood=case.likelihood, method=method)
+        posterior = db.fit(model, case.train, likelihood=case.likelihood, method=method)
     except db.InputError as error:
         if "no dropout" in str(error):
             return ""
@@ -39,16 +40,20 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--methods", nargs="+", default=METHODS)
     parser.add_argument("--models", nargs="+", default=list(CASES), choices=CASES)
+    parser.add_argument("--also-untrained", action="store_true", help="from new weights too")
     options = parser.parse_args()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", db.TrustWarning)
 
-    print("| Model |", *(f"`{name}` |" for name in options.methods))
-    print("|---" * (1 + len(options.methods)) + "|")
+    starts = ["", ", from new weights"][: 1 + options.also_untrained]
+    print("| Model |", *(f"`{name}`{start} |" for name in options.methods for start in starts))
+    print("|---" * (1 + len(options.methods) * len(starts)) + "|")
     for model in options.models:
         case = CASES[model]()
+        models = [case.model, copy.deepcopy(case.model)][: len(starts)]
         zoo.train_map(case)
-        print(f"| {model} |", *(f"{cell(case, name)} |" for name in options.methods), flush=True)
+        cells = (cell(case, name, start) for name in options.methods for start in models)
+        print(f"| {model} |", *(f"{text} |" for text in cells), flush=True)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ napoleon_use_ivar = True
 
 def list_methods(app, page, source):
     """Give each method in the registry an entry in the reference, without its internal members."""
-    internal = ", ".join([*vars(Method), "from_moments"])
+    internal = ", ".join([*vars(Method), "from_moments", "around", "checks_of"])
     entries = (
         f".. autoclass:: {m.__name__}\n   :exclude-members: {internal}" for m in all_methods()
     )

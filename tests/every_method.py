@@ -20,6 +20,7 @@ QUICK = [
     db.SGMCMC(chains=2, draws=8, thin=4, redraw=False),
     db.SGMCMC(chains=1, draws=8, epochs=10, momentum=0, cyclical=False),
     *(db.VI(family=family, epochs=20, draws=8, kl_weight=1) for family in ("diag", "full", "flow")),
+    db.IVON(epochs=20, draws=8),
     db.Laplace(),
     db.Laplace(weights="last_layer", closed_form=True, widening=0.2),
     db.SWAG(epochs=4, learning_rate=0.01, draws=4),

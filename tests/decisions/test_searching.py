@@ -111,3 +111,19 @@ def test_a_skewed_result_is_promised_no_value_that_it_cannot_have():
     chosen = to_try(db.fit_table({"x": x, "y": y}, "y"), {"x": [1.0, 0.02]}, 2, goal="min")
     assert chosen.rows[0] == 1
     assert chosen.scores[1] < 0.01 * y.min()
+
+
+def test_a_long_tail_does_not_draw_a_search_away_from_the_peak():
+    x = torch.rand(40, 3, generator=torch.Generator().manual_seed(0)).double()
+    y = (-12 * (x - 0.4).square().sum(1)).exp() * (1 + 0.3 * (9 * x).sin().prod(1))
+    model = db.fit_table(dict(zip("abc", x.numpy().T, strict=True), y=y.numpy()), "y")
+    assert model.encoding.outcome.transform is not None
+    rows = to_try(model, None, 2, bounds=dict.fromkeys("abc", (-1, 2))).rows
+    assert (rows - 0.4).norm(dim=1).max() < 0.3
+
+
+def test_a_search_takes_a_likely_gain_before_it_explores():
+    x = np.linspace(0, 1, 11)
+    model = db.fit_table({"x": x, "y": np.cos(4 * (x - 0.53))}, "y")
+    first = to_try(model, None, bounds={"x": (0, 5)}).rows
+    assert first.item() == pytest.approx(0.53, abs=0.005)

@@ -114,7 +114,11 @@ def network(name):
         layers = nn.Embedding(5, 2, padding_idx=0), nn.Flatten(), nn.Linear(6, 3), nn.Linear(3, 1)
         layers[2].requires_grad_(False)
         return nn.Sequential(*layers)
-    if name.startswith(("vi_", "laplace_", "nuts", "stuck")):
+    if name == "without_base":
+        model = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 3))
+        nn.utils.vector_to_parameters(torch.arange(31.0) % 7 / 4 - 0.75, model.parameters())
+        return model
+    if name.startswith(("vi_", "ivon", "laplace_", "nuts", "stuck")):
         return nn.Sequential(nn.Linear(3, 2), nn.Tanh(), nn.Linear(2, 1))
     outputs = 3 if name in ("laplace", "calibrated", "default_classes") else 1
     first, last = nn.Sequential(nn.Linear(3, 4)), nn.Sequential(nn.Linear(4, outputs))
@@ -219,6 +223,7 @@ def network_samples():
         "vi_diag": db.VI(kl_weight=1, epochs=20, draws=8),
         "vi_full": db.VI(family="full", kl_weight=1, epochs=20, draws=8),
         "vi_flow": db.VI(family="flow", kl_weight=1, epochs=20, draws=8),
+        "ivon": db.IVON(epochs=20, draws=8),
         "nuts": db.NUTS(chains=2, warmup=20, max_depth=3, **brief),
         # Chains that never move have an infinite R-hat, which JSON has no number for.
         "stuck": db.HMC(chains=2, warmup=2, steps=1, step_size=1e-20, **brief),
@@ -233,6 +238,9 @@ def network_samples():
         "default_classes",
         db.fit(network("default_classes"), labelled(30), likelihood="categorical"),
     )
+    model, loss = network("without_base"), nn.CrossEntropyLoss(torch.arange(1.0, 4), ignore_index=7)
+    earlier = db.fit(model, labelled(30), likelihood=loss)
+    yield "without_base", db.fit(model, labelled(30), likelihood=loss, prior=earlier).without_base()
     options = {"likelihood": "categorical", "method": db.Laplace()}
     laplace = db.fit(network("laplace"), labelled(30), **options)
     yield "laplace", laplace

@@ -15,7 +15,7 @@ from dubito.predictive import Predictive
 
 
 def without_long_tail(posterior: Posterior, sign: int) -> Posterior:
-    """Return a posterior whose target's transform, if it has one, is a straight line in each row."""
+    """Return a posterior whose target's transform, if any, is a straight line in each row."""
     if (unskewed := posterior.unskewed()) is None or posterior.target_range is None:
         return posterior
     latent, transform = unskewed

@@ -104,3 +104,18 @@ def test_a_very_wide_part_keeps_its_quantiles_and_has_its_mean_within_them():
 def test_a_target_too_fine_for_its_variance_is_refused_before_the_fit():
     with pytest.raises(db.InputError, match="Rescale"):
         db.fit_table({"x": X, "y": 1e-158 * UNIT}, "y", on_start=pytest.fail)
+
+
+@pytest.mark.parametrize(
+    ("values", "step"),
+    [
+        (np.arange(14) / 3, 1 / 3),
+        (np.array([0, 0.33, 0.67, 1] * 4), 0.33),
+        (np.arange(1, 15) ** 2 + np.arange(14) / 100, 0.01),
+        (np.arange(1, 15) ** 2.0, 1),
+    ],
+)
+def test_the_grid_is_one_that_the_targets_keep_to(values, step):
+    rows = {"x": NOISE[: len(values)], "y": values}
+    model = db.fit_table(rows, "y", task="regression", method="linear")
+    assert model.encoding.outcome.step == pytest.approx(step)
