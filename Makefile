@@ -4,7 +4,7 @@ KERNEL := $(wildcard src/dubito/network/kernel/*.[ch])
 # The folder with the data; docs/benchmarks.md says where its files come from.
 DATA ?= data
 
-.PHONY: install demo test test-arm lint docs installs bench experiments clean
+.PHONY: install demo test test-arm lint docs tutorials installs bench experiments clean
 
 install: .venv/installed
 
@@ -42,6 +42,10 @@ lint: install
 
 docs: install
 	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs build/manual
+
+# This runs the tutorials, and rewrites their outputs and pictures. ONLY="houses" picks some.
+tutorials: install
+	$(BIN)/python docs/tutorials/run.py $(DATA) $(ONLY)
 
 installs: install
 	.ci/installs
