@@ -170,7 +170,7 @@ def to_try(
     is_refining = box is not None and objective.counts_noise and not box.is_whole.all()
     wishes: Wishes = (~is_repeat,) if is_refining else (~is_repeat, ~is_known)
     if is_refining and rule == "improvement":
-        wishes += (objective.likely_gain(p, to_beat),)
+        wishes += (objective.likely_gain(p, to_beat, ~is_repeat),)
     if log_chances[waiting:].max() < math.log(_HOPELESS):
         warnings.warn("No run is likely to meet the limits.", TrustWarning, stacklevel=2)
     if rule == "thompson":

@@ -118,9 +118,13 @@ class SearchObjective:
         return min(best, max(self.sign * end for end in ends))
 
     def feasible_values(self, p: Predictive) -> Tensor:
-        """Return each row's mean, lowered where the limits are unlikely to be met."""
+        """Return each row's mean, lowered where the limits are unlikely to be met.
+
+        Where noise counts, it is the value that the row very likely reaches.
+        """
         means, sds = self._moments(p)
-        values = self.sign * means[:, self._index(means)]
+        index = self._index(means)
+        values = self.sign * means[:, index] - self.counts_noise * _LIKELY_SDS * sds[:, index]
         shortfall = (self._log_chances(means, sds) + math.log(2)).clamp_max(0)
         return values + values.detach().std() * shortfall
 
@@ -139,8 +143,8 @@ class SearchObjective:
         may_gain = self.sign * mean - to_beat > _SURE_SDS * sd.hypot(noise)
         return (is_noiseless & (sd < _KNOWN_SDS * noise) & ~may_gain).cpu()
 
-    def likely_gain(self, p: Predictive, to_beat: float) -> Tensor:
-        """Return a mask of the best row among those that very likely beat the value, if any does.
+    def likely_gain(self, p: Predictive, to_beat: float, is_new: Tensor) -> Tensor:
+        """Return a mask of the best of the new rows that very likely beat the value, if any do.
 
         Expected improvement puts off such a run for as long as anything is left to explore, and a
         search may end at any time.
@@ -148,7 +152,7 @@ class SearchObjective:
         means, sds = self._moments(p)
         index = self._index(means)
         gains = (self.sign * means[:, index] - to_beat).cpu()
-        is_likely = gains > _LIKELY_SDS * sds[:, index].cpu()
+        is_likely = is_new & (gains > _LIKELY_SDS * sds[:, index].cpu())
         return is_likely & (torch.arange(len(p)) == gains.where(is_likely, 0).argmax())
 
     def log_chances(self, p: Predictive) -> Tensor:
