@@ -79,9 +79,9 @@ def test_the_length_of_a_pair_as_the_rows_is_reported(digits):
     )
     assert accuracy < -0.2
     checks = {check.name: check for check in names["posterior"].checks}
-    assert "rows=2, and the data have 300" in checks["rows"].advice
+    assert "rows=2, and the data have 300" in checks["row_count"].advice
     assert "costs more than it gives" in checks["point_estimate"].advice
-    assert [checks[name].verdict for name in ("rows", "point_estimate")] == ["warn", "warn"]
+    assert [checks[name].verdict for name in ("row_count", "point_estimate")] == ["warn", "warn"]
 
 
 @doubted

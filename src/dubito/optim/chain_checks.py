@@ -61,7 +61,7 @@ def rows(problem: Problem, given: int) -> list[Check]:
         if given < problem.rows
         else "Unless these are only a part of the training rows, the posterior is too narrow."
     )
-    return [judge("rows", given / problem.rows, finding, remedy, warn=True)]
+    return [judge("row_count", given / problem.rows, finding, remedy, warn=True)]
 
 
 def growth(problem: Problem, posterior: NetworkPosterior) -> list[Check]:

@@ -84,11 +84,13 @@ class Predictive:
         self.draw_jointly: Callable[[], Predictive] | None = None
         #: Where the draws do not show it, this gives the share of the entropy that is epistemic.
         self.epistemic_share: Callable[[], Tensor] | None = None
-        #: For scoring: each target's weight, its soft label with the classes last, and whether its
-        #: true value is only known to be larger.
+        #: For scoring: each target's weight, its soft label with the classes last, whether its
+        #: true value is only known to be larger, and that value if the target only stands in for
+        #: one that cannot be predicted.
         self.weights: Tensor | None = None
         self.probabilities: Tensor | None = None
         self.censored: Tensor | None = None
+        self.written: Tensor | None = None
         self.likelihood = as_likelihood(likelihood)
         least = torch.float64 if self._shortcut else torch.float32
         self.dtype = torch.promote_types(outputs.dtype, least)
@@ -325,7 +327,7 @@ class Predictive:
     def scored_like(self, other: "Predictive") -> Self:
         """Take on what another distribution of the same rows has for scoring, and return this."""
         self.weights, self.probabilities = other.weights, other.probabilities
-        self.censored = other.censored
+        self.censored, self.written = other.censored, other.written
         return self
 
     def _log_prob_of_soft(self, labels: Tensor, probabilities: Tensor) -> Tensor:

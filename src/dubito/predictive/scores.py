@@ -195,14 +195,32 @@ def _score_batch(predictive: Predictive, targets: Tensor, extras: Pointwise) -> 
         values["covered"] = predictive.covers(
             predictive.completed(aligned.double()), COVERAGE_LEVEL
         )
+        if predictive.written is not None:
+            values |= _errors_as_written(predictive, predictive.written, values)
         if censored is not None:
-            values |= _least_errors(predictive, aligned.double(), censored, values["crps"])
+            values |= _least_errors(predictive, values["target"].double(), censored, values["crps"])
     if predictive.weights is not None:
         values["weight"] = predictive.weights
     places = observed.nonzero().double().cpu()
     has_columns = aligned.ndim == 2 and not isinstance(predictive.prototype.components, Categorical)
     where = {"row": places[:, 0], "column": places[:, -1] * has_columns}
     return {name: value[observed].double().cpu() for name, value in values.items()} | where
+
+
+def _errors_as_written(p: Predictive, written: Tensor, values: Pointwise) -> Pointwise:
+    """Return the errors of impossible values, given the scores of the nearest possible ones.
+
+    Between a value and the nearest possible one the cdf F is flat, so the CRPS changes by 2F - 1
+    for each unit. The NLL would be infinite, and stays that of the nearest.
+    """
+    nearest, (lower, upper) = values["target"].double(), p.interval(COVERAGE_LEVEL)
+    is_inside = (lower <= written) & (written <= upper)
+    return {
+        "target": written,
+        "squared_error": (p.mean - written).square(),
+        "crps": values["crps"] + (written - nearest) * (2 * p.cdf((written + nearest) / 2) - 1),
+        "covered": values["covered"] * (is_inside | (written == nearest)),
+    }
 
 
 def _least_errors(p: Predictive, targets: Tensor, censored: Tensor, crps: Tensor) -> Pointwise:

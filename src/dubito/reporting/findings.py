@@ -92,7 +92,7 @@ def _columns(
     p: Predictive, targets: Tensor, rows_before: int, grid: Tensor | None
 ) -> dict[str, Tensor]:
     """Return the truth, the prediction and its uncertainty for each observed target element."""
-    truth = p.align(targets.to(p.device))
+    truth = p.align(targets.to(p.device)) if p.written is None else p.written
     observed = p.likelihood.observed(truth)
     columns = {"truth": truth.double(), "aleatoric": p.aleatoric, "epistemic": p.epistemic}
     if p.is_classes:

@@ -56,12 +56,12 @@ def weights(given: Tensor | None) -> list[Check]:
 
 
 def range_of(outcome: Outcome, table: Table) -> list[Check]:
-    """Warn if many targets are scored as other values, or return no check."""
+    """Warn if many targets cannot be predicted, or return no check."""
     if isinstance(outcome, ClassOutcome):
         return []
     share = float((outcome.targets(table).numpy() != outcome.written(table)).mean())
     finding = f"{share:.0%} of the targets lie outside the range that the fit guessed."
-    remedy = "They are scored as if within it, which flatters. Fit again with --min and --max."
+    remedy = "The model cannot predict them. Fit again with --min and --max."
     return [judge("range", share, finding, remedy, warn=True)] if share > _OUTSIDE_SHARE else []
 
 

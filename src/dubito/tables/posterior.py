@@ -341,8 +341,8 @@ class TablePosterior(DerivedPosterior):
     ) -> Iterator[tuple[Predictive, Tensor]]:
         """Yield pieces with their targets, and note in each how its rows are to be scored."""
         for p, piece in self.predict_pieces(values, observed):
-            marks = (t if t is None else t.to(p.device) for t in (piece.weights, piece.censored))
-            p.weights, p.censored = marks
+            marks = piece.weights, piece.censored, piece.written
+            p.weights, p.censored, p.written = (t if t is None else t.to(p.device) for t in marks)
             yield p, piece.targets
 
     def predictions(self, data: Any) -> Iterator[tuple[Predictive, Tensor]]:
@@ -353,14 +353,17 @@ class TablePosterior(DerivedPosterior):
                 if len(table):
                     rows, observed = rows + len(table), encoding.observations(table)
                     if not isinstance(outcome, ClassOutcome):
-                        moved += (observed.targets.numpy() != outcome.written(table)).sum()
+                        written = torch.tensor(outcome.written(table))
+                        if count := int((observed.targets != written).sum()):
+                            moved, observed = moved + count, replace(observed, written=written)
                     yield from self.predict_observed(encoding.values(table), observed)
         if not rows:
             raise InputError(f"{table.name}: {quoted(outcome.name)} is empty.")
         if moved:
             warnings.warn(
                 f"{moved:,} of {rows:,} values of {quoted(outcome.name)} lie outside the range "
-                "that the fit guessed, and are scored as the nearest value within it.",
+                "that the fit guessed. The NLL takes the nearest value within it, since theirs is "
+                "infinite.",
                 TrustWarning,
                 stacklevel=2,
             )

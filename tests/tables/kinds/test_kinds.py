@@ -151,6 +151,23 @@ def test_what_flatters_or_starves_a_fit_is_a_warning(tmp_path):
     assert "total" in [c.name for c in db.fit_table(claims, "y", method="linear").checks]
 
 
+@pytest.mark.parametrize("kind", ["percent", "grade"])
+def test_values_outside_a_guessed_range_keep_their_whole_error(kind):
+    frame = table(kind)[0]
+    model = db.fit_table(frame, "y", method="linear")
+    y = frame["y"].to_numpy()[:40] + np.repeat([200, -150, 0.25, 0], 10)
+    new = frame[:40].assign(y=y)
+    with pytest.warns(db.TrustWarning, match="outside the range"):
+        scores = db.evaluate(model, new)
+    p = model.predict(new)
+    torch.manual_seed(0)
+    first, second = p.sample(20_000).numpy().reshape(2, -1, 40)
+    crps = abs(first - y).mean() - abs(first - second).mean() / 2
+    assert scores["crps"] == pytest.approx(crps, abs=0.01 * first.std())
+    assert scores["rmse"] == pytest.approx(np.sqrt(np.mean((p.mean.numpy() - y) ** 2)))
+    assert 0.3 < scores["coverage"] <= 0.5
+
+
 def test_cut_points_and_a_pile_are_recovered():
     frame, options, _ = table("grade", 3000)
     p = db.fit_table(frame, "y", method="linear", **options).predict({"a": [1.0], "b": [0.0]})

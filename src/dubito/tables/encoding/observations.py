@@ -22,12 +22,14 @@ class Observations:
         weights: Factors on each row's log-likelihood.
         censored: The true value is only known to be larger than the target.
         exposures: Factors on a count's mean.
+        written: The table's own values, where some targets are only the nearest possible ones.
     """
 
     targets: Tensor
     weights: Tensor | None = None
     censored: Tensor | None = None
     exposures: Tensor | None = None
+    written: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.targets)

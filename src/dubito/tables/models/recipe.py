@@ -119,10 +119,7 @@ class Recipe:
 
     @classmethod
     def choose(cls, rows: int, encoding: Encoding, method: str, effort: str) -> "Recipe":
-        """Return the recipe for a table of this size, or refuse a method that does not suit it.
-
-        docs/tables.md gives the resulting widths, priors and steps.
-        """
+        """Return the recipe for a table of this size, or refuse a method that does not suit it."""
         is_number = not isinstance(encoding.outcome, ClassOutcome)
         method = cls.resolved(method, rows)
         if effort not in list(_EFFORTS):
