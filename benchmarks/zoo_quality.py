@@ -23,14 +23,14 @@ METHODS = ["None", "Laplace", "SWAG", "MCDropout", "Subspace", "VI", "SGMCMC"]
 
 
 def cell(case, name, model):
-    started, method = time.perf_counter(), None if name == "None" else getattr(db, name)()
+    started, method = time.process_time(), None if name == "None" else getattr(db, name)()
     try:
         posterior = db.fit(model, case.train, likelihood=case.likelihood, method=method)
     except db.InputError as error:
         if "no dropout" in str(error):
             return ""
         raise
-    seconds, constant = time.perf_counter() - started, zoo.constant_nll(case)
+    seconds, constant = time.process_time() - started, zoo.constant_nll(case)
     kept = (constant - db.evaluate(posterior, case.test)["nll"]) / (constant - zoo.mean_nll(case))
     doubts = "".join(f", {check.name}" for check in posterior.checks if check.verdict != "ok")
     return f"{kept:.2f} ({seconds:.1f} s{doubts})"

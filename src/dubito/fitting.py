@@ -53,8 +53,8 @@ def fit(
         model: Any module, or a list of trained ones as the starts of chains or members.
         data: An `(X, y)` pair, a `Dataset`, or a re-iterable of batches such as a `DataLoader`.
             Under torchrun, `db.Shard` of any of these.
-        likelihood: "gaussian", "heteroscedastic", "student_t", "poisson", "bernoulli",
-            "categorical", an object from `db.likelihoods`, or a loss such as
+        likelihood: "gaussian", "heteroscedastic", "student_t", "poisson", "negative_binomial",
+            "bernoulli", "categorical", an object from `db.likelihoods`, or a loss such as
             `nn.CrossEntropyLoss()`.
         method: How to infer, with its settings. None is for a model that is trained: it picks
             the settings of `db.Laplace` that suit the model, and says which.

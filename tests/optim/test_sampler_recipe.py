@@ -48,7 +48,6 @@ def run(digits, old="", new=""):
     x, y = digits["held_out"]
     before = scores(digits["model"](x).log_softmax(1), y)
     after = scores(names["posterior"].predict(x).probs.log(), y)
-    print(before, after, verdicts(names["posterior"]))  # The manual's table has these.
     return names, after[0] - before[0], before[1] - after[1]
 
 

@@ -131,6 +131,7 @@ class GaussianProcessPosterior(ExactPosterior):
         return torch.linalg.solve_triangular(self._factor[0], between, upper=False)
 
     def _outputs(self, table: Tensor) -> Outputs:
+        joint = partial(self._joint_outputs, table)
         table, parts = self._for_kernel(table), []
         for piece in table.split(max(1, _PIECE_ELEMENTS // len(self._inputs))):
             explained = self._explained(piece)
@@ -145,7 +146,10 @@ class GaussianProcessPosterior(ExactPosterior):
         if self._is_joint:
             return Outputs(self._joint_draws(table, latent[0, ..., 0], 4 * DRAWS, 0), latent)
         noise = normal_noise((DRAWS, 1, *self._targets.shape[1:]), 0, table)
-        return Outputs(latent[..., 0] + safe_sqrt(latent[..., 1]) * noise, latent)
+        return Outputs(latent[..., 0] + safe_sqrt(latent[..., 1]) * noise, latent, joint=joint)
+
+    def _joint_outputs(self, table: Tensor) -> Outputs:
+        return self.coherent().outputs(self.arguments(table))
 
 
 def gaussian_process(

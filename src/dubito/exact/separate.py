@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -91,8 +92,8 @@ class SeparateOutputs(ExactPosterior):
 
     def _outputs(self, table: Tensor) -> Outputs:
         parts = [member.outputs(member.arguments(table)) for member in self.members]
-        draws = [part.draws.roll(_TURN * index, 0) for index, part in enumerate(parts)]
-        return Outputs(torch.stack(draws, 2), torch.stack([part.latent for part in parts], 2))
+        joint = partial(_side_by_side, parts, jointly=True) if parts[0].joint else None
+        return _side_by_side(parts)._replace(joint=joint)
 
     def coherent(self) -> Self:
         return replace(self, members=[member.coherent() for member in self.members])
@@ -107,3 +108,10 @@ class SeparateOutputs(ExactPosterior):
     @property
     def training_inputs(self) -> Tensor | None:
         return self.members[0].training_inputs
+
+
+def _side_by_side(parts: Sequence[Any], *, jointly: bool = False) -> Outputs:
+    """Return the members' outputs as the columns of one."""
+    parts = [part.jointly() for part in parts] if jointly else parts
+    draws = [part.draws.roll(_TURN * index, 0) for index, part in enumerate(parts)]
+    return Outputs(torch.stack(draws, 2), torch.stack([part.latent for part in parts], 2))

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from dubito.algorithms.moments import IterateMoments
-from dubito.diagnostics import fit_checks
 from dubito.errors import InputError
 from dubito.fitting import fit
 from dubito.inference import Problem, mean_log_likelihood
+from dubito.methods import noise
 from dubito.methods.base import Method
 from dubito.methods.swag.method import SWAG
 from dubito.network import private_copy, tensors_of
@@ -207,8 +207,7 @@ class _Collected(Method):
             deviations=[arranged(deviation) for deviation in self.moments.deviations],
         )
         posterior = self.swag.from_moments(problem, moments, run)
-        doubts = fit_checks.memorisation(problem, posterior.draws)
-        return replace(posterior, checks=(*posterior.checks, *doubts), point=self._point(problem))
+        return replace(noise.mended(problem, posterior, run), point=self._point(problem))
 
     def _point(self, problem: Problem) -> Draws:
         """Return the first weights or the last, whichever predict validation rows better."""

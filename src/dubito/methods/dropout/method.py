@@ -7,6 +7,7 @@ import torch
 from dubito.diagnostics import fit_checks, quality
 from dubito.errors import InputError
 from dubito.inference import Problem, default_steps
+from dubito.methods import noise
 from dubito.methods.base import Method, as_method
 from dubito.methods.dropout.training import Objective, train
 from dubito.network import dropout, engines, trials
@@ -116,14 +117,13 @@ class MCDropout(Method):
             problem = replace(problem, starts=inner.draws)
         folds = dropout.can_fold(network, buffers, inputs, sites, self.add)
         checks = fit_checks.looks_trained(problem)
-        checks += fit_checks.memorisation(problem, problem.starts)
         checks += [] if problem is given else fit_checks.kept_quality(given, problem.starts)
         masks = DropoutMasks(self.kind, self.add, sites, folds, self.draws, run.child("masks").seed)
         engine = network.torch_engine(inputs)
         posterior = self._posterior(
             problem, problem.starts, engine, checks=tuple(checks), representation=masks
         )
-        return quality.with_noise_from_validation(problem, posterior)
+        return noise.mended(problem, quality.with_noise_from_validation(problem, posterior), run)
 
     @torch.no_grad()
     def _require_hidden_dropout(self, problem: Problem) -> None:

@@ -10,8 +10,9 @@ from dubito.diagnostics import fit_checks
 from dubito.errors import InputError
 from dubito.inference import FlatPrior, Problem, Target, train
 from dubito.inference.gaussian_prior import GaussianPrior
+from dubito.methods import noise
 from dubito.methods.base import Method
-from dubito.methods.laplace import mode, noise, tuning, updating
+from dubito.methods.laplace import mode, tuning, updating
 from dubito.methods.laplace.approximation import LaplaceApproximation
 from dubito.methods.laplace.selection import chosen_weights
 from dubito.posterior import Empirical, NetworkPosterior

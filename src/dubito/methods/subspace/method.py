@@ -13,6 +13,7 @@ from dubito.errors import FitError, InputError
 from dubito.inference import FlatPrior, Problem, Region, batch_norm
 from dubito.inference.gaussian_prior import GaussianPrior
 from dubito.inference.spaces import Affine
+from dubito.methods import noise
 from dubito.methods.base import Method, as_method
 from dubito.methods.elliptical import EllipticalSlice
 from dubito.methods.map import trained_start
@@ -146,8 +147,8 @@ class Subspace(Method):
         remedy = "The posterior is too wide. Lower likelihood_temperature or prior_sd."
         too_wide = kept < quality.MIN_KEPT
         check = judge("likelihood_temperature", temperature, finding, remedy, warn=too_wide)
-        checks += [check, *posterior.checks, *fit_checks.memorisation(problem, posterior.draws)]
-        return replace(posterior, checks=tuple(checks))
+        posterior = replace(posterior, checks=(*checks, check, *posterior.checks))
+        return noise.mended(problem, posterior, run)
 
     def _directions(self, problem: Problem, run: Run) -> tuple[Draws, Tensor, Tensor, list[Check]]:
         """Return the chains' start, the origin, the basis `(rank, weights)`, and any checks."""

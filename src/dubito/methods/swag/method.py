@@ -9,6 +9,7 @@ from dubito.checks import Check, judge
 from dubito.diagnostics import fit_checks, quality
 from dubito.errors import InputError
 from dubito.inference import Problem, Target, batch_norm, mean_log_likelihood
+from dubito.methods import noise
 from dubito.methods.base import Method
 from dubito.methods.swag import sgd
 from dubito.posterior import Draws, LowRankGaussian, NetworkPosterior
@@ -63,8 +64,8 @@ class _Averaging(Method):
         finding = f"SGD took {moments.count} snapshots at a rate of {rate:.2g}."
         rate_check = Check("learning_rate", rate, "ok", finding)
         doubts = fit_checks.kept_quality(problem, posterior.draws[:8])
-        doubts += fit_checks.memorisation(problem, posterior.draws)
-        return replace(posterior, checks=(rate_check, *posterior.checks, *doubts))
+        posterior = replace(posterior, checks=(rate_check, *posterior.checks, *doubts))
+        return noise.mended(problem, posterior, run)
 
     def _at_the_mean(self, problem: Problem, moments: IterateMoments, run: Run) -> NetworkPosterior:
         mean = sgd.at(problem, problem.starts.at(moments.mean[None]), run)

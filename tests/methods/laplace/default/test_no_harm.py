@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import dubito as db
-from dubito.methods.laplace import noise
+from dubito.methods import noise
 
 METHODS = pytest.mark.parametrize("method", [None, db.Laplace()], ids=["default", "all weights"])
 
@@ -117,6 +117,16 @@ def test_a_regression_that_knows_its_rows_by_heart_gets_honest_intervals(method,
     assert scores["coverage"] > 0.88
     assert posterior.predict(test[0]).std.median() < 1.5 * scores["rmse"]
     assert "copies trained anew" in str(posterior)
+
+
+@pytest.mark.filterwarnings("ignore::dubito.errors.TrustWarning")
+@pytest.mark.parametrize("method", [db.SWA(), db.SWAG(), db.Subspace()], ids=repr)
+def test_so_does_it_under_the_other_methods_that_stay_near_the_model(method):
+    model, train, test = memorised(200)
+    posterior = db.fit(model, train, likelihood="gaussian", method=method)
+    scores = db.evaluate(posterior, test)
+    assert scores["coverage"] > 0.88
+    assert posterior.predict(test[0]).std.median() < 1.5 * scores["rmse"]
 
 
 def test_repeated_rows_do_not_hide_it():

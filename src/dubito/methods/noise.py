@@ -67,7 +67,21 @@ class HonestNoise(NamedTuple):
     is_raised: bool = False
 
 
-def with_honest_noise(problem: Problem, run: Run) -> HonestNoise:
+def mended(problem: Problem, posterior: NetworkPosterior, run: Run) -> NetworkPosterior:
+    """Raise the noise of a posterior that stays near the model and has its training residuals."""
+    draws = posterior.draws
+    if problem.validation is not None or not draws.log_noise.numel() or len(problem.starts) > 1:
+        return replace(
+            posterior, checks=(*posterior.checks, *fit_checks.memorisation(problem, draws))
+        )
+    honest = with_honest_noise(problem, run.child("noise"), may_refuse=False)
+    if honest.is_raised:
+        draws = replace(draws, log_noise=draws.log_noise.maximum(honest.problem.starts.log_noise))
+    checks = honest.checks or fit_checks.memorisation(problem, draws)
+    return replace(posterior, draws=draws, checks=(*posterior.checks, *checks))
+
+
+def with_honest_noise(problem: Problem, run: Run, *, may_refuse: bool = True) -> HonestNoise:
     network, likelihood = problem.network, problem.likelihood
     targets = problem.rows * problem.sample[0].targets[0].numel()
     size = network.layout.size + sum(network.tensors[name].numel() for name in network.set_aside)
@@ -96,7 +110,7 @@ def with_honest_noise(problem: Problem, run: Run) -> HonestNoise:
         honest = _raised(problem, copies, "copies trained anew")
     elif size < _VERY_FLEXIBLE * targets:
         honest = HonestNoise(problem)
-    elif ratio < _MEMORISED:
+    elif ratio < _MEMORISED and may_refuse:
         raise InputError(
             f"the model may have learnt its rows by heart, so they cannot show its noise. "
             f"{finding} Give validation=, or likelihood=db.likelihoods.Gaussian(noise_sd=...)."
