@@ -213,3 +213,14 @@ def test_bad_soft_labels_and_weights_are_refused():
             db.fit(model, (x, y, weights), batch=lambda batch: batch, likelihood="categorical")
     with pytest.raises(db.InputError, match="batch="):
         db.fit(model, [(x, y, y)], likelihood="categorical")
+
+
+def test_conformal_sets_count_rows_by_their_weights():
+    (model, x, y), weights = classes(900), torch.tensor([0.0, 2.5, 0]).repeat(300)
+    posterior = db.fit(model, (x, y), likelihood="categorical", method=AS_IT_IS, batch=tuple)
+    kept = weights > 0
+    ends = [
+        db.calibrate(posterior, data, method="conformal").adjustments[-1].scores
+        for data in [(x, y.where(kept, 0), weights), (x[kept], y[kept])]
+    ]
+    assert_close(*ends)

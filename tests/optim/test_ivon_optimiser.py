@@ -147,3 +147,30 @@ def test_each_draw_of_the_posterior_has_its_own_batch_norm_statistics():
     posterior = optimiser.posterior(data, likelihood="gaussian", draws=6)
     assert posterior.draws.buffers["1.running_mean"].std(0).min() > 0
     assert db.evaluate(posterior, wave(500))["rmse"] < 0.5 * data[1].std()
+
+
+def test_clipping_after_several_blocks_bounds_the_whole_step():
+    (x, y), model = wave(40), mlp(3, 6, 1)
+    before = nn.utils.parameters_to_vector(model.parameters()).detach()
+    optimiser = db.optim.IVON(model, lr=0.1, rows=40)
+    for rows in torch.arange(40).chunk(3):
+        with optimiser.sampled_params(train=True):
+            (1e4 * (model(x[rows])[:, 0] - y[rows]).square().mean()).backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 1)
+    optimiser.step()
+    moved = nn.utils.parameters_to_vector(model.parameters()) - before
+    assert moved.norm().item() == pytest.approx(0.1, rel=0.01)
+
+
+def test_a_loop_on_the_squared_error_gives_the_spread_of_the_inferred_noise():
+    x = torch.randn(400, 2)
+    y, model = x.sum(1, keepdim=True) + 0.1 * torch.randn(400, 1), nn.Linear(2, 1)
+    optimiser = db.optim.IVON(model, rows=400, hess_init=2.0)  # This is the loss's curvature.
+    for step in range(300):
+        optimiser.param_groups[0]["lr"] = 0.1 * (1 - step / 300) ** 2
+        with optimiser.sampled_params(train=True):
+            nn.functional.mse_loss(model(x), y).backward()
+        optimiser.step()
+    optimiser = copy.deepcopy(optimiser)
+    p = optimiser.posterior((x, y), likelihood=nn.MSELoss(), draws=200).predict(x)
+    assert p.epistemic.mean().item() == pytest.approx(3 * 0.1**2 / 400, rel=0.4)

@@ -226,3 +226,27 @@ def test_tensors_that_cannot_be_a_prior_are_refused():
         db.fit(
             nn.Linear(3, 1), rows(), likelihood=NOISE, prior=db.priors.Normal(mean=torch.ones(5))
         )
+
+
+@pytest.mark.filterwarnings("ignore::dubito.errors.TrustWarning")
+@pytest.mark.parametrize("count", [10, 300])
+def test_the_earlier_rows_stay_familiar(count, tmp_path):
+    x, y = wave(300)
+    model = trained_mlp((x, y), 3, 8, 1, epochs=200)
+    first = db.fit(model, (x, y), likelihood=NOISE)
+    second = db.fit(model, (x[:count] + 8, y[:count]), likelihood=NOISE, prior=first)
+    second.save(tmp_path / "p.dubito")
+    for each in (second, db.load(tmp_path / "p.dubito", model)):
+        assert each.unfamiliar(x).float().mean() < 0.1
+        assert (each.unfamiliar(x + 8).float().mean() < 0.1) == (count == 300)
+        assert each.unfamiliar(x - 30).all()
+
+
+@pytest.mark.filterwarnings("ignore::dubito.errors.TrustWarning")
+def test_other_batch_norm_statistics_are_refused():
+    data = wave(100)
+    model = nn.Sequential(nn.Linear(3, 6), nn.BatchNorm1d(6), nn.Tanh(), nn.Linear(6, 1)).eval()
+    first = db.fit(model, data, likelihood=NOISE)
+    model[1].running_mean += 2
+    with pytest.raises(db.InputError, match=r"holds 1\.running_mean fixed"):
+        db.fit(model, data, likelihood=NOISE, prior=first)

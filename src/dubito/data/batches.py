@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from dubito.data import containers, frames, sparse
-from dubito.errors import InputError, summarise
+from dubito.errors import InputError, TrustWarning, summarise
 from dubito.runtime import BUDGET, is_traced
 
 #: Takes a batch as the user's loader yields it. It returns the inputs, the targets and any weights
@@ -32,6 +32,7 @@ class Placement(NamedTuple):
         takes_labels: The model's outputs depend on `labels`, as a decoder's do on those before.
         reader: The user's `batch=`. Other data than the training rows may do without it.
         insists_on_reader: These are the training rows.
+        is_rescaled: The reader changed the inputs' values, so raw ones look right but are not.
     """
 
     device: torch.device
@@ -43,6 +44,23 @@ class Placement(NamedTuple):
     takes_labels: bool = False
     reader: BatchReader | None = None
     insists_on_reader: bool = False
+    is_rescaled: bool = False
+
+    def read(self, batch: Any) -> Any:
+        """Apply the reader, which may pop items from a dict without harm to the user's."""
+        assert self.reader is not None
+        return self.reader(dict(batch) if type(batch) is dict else batch)
+
+    def warn_of_unread(self) -> None:
+        """Warn if it matters that some inputs did not go through the reader."""
+        if self.is_rescaled:
+            warnings.warn(
+                "batch= changed the values of the training inputs, and has not been applied to "
+                "these. Unless you changed them in the same way, the answers are wrong. Give a "
+                "DataLoader of batches like the training data's, and give db.load batch= too.",
+                TrustWarning,
+                stacklevel=2,
+            )
 
     def fitted_to(self, inputs: "Inputs") -> "Placement":
         """Return this placement with the form of the training inputs."""
@@ -286,12 +304,14 @@ def _parts(given: Any, placement: Placement) -> tuple[Any, Any, Any]:
     is_pair, is_read = isinstance(given, tuple | list) and len(given) == 2, False
     if placement.reader is not None:
         try:
-            given, is_read = placement.reader(given), True
+            given, is_read = placement.read(given), True
         except Exception as error:
             is_plain = is_pair or (isinstance(given, Mapping) and "labels" in given)
             if placement.insists_on_reader or not is_plain:
                 kind = type(given).__name__
                 raise InputError(f"batch= fails on a {kind} ({summarise(error)}).") from error
+    if not is_read:
+        placement.warn_of_unread()
     if isinstance(given, Mapping):
         if "labels" not in given:
             raise InputError(
@@ -311,6 +331,20 @@ def _parts(given: Any, placement: Placement) -> tuple[Any, Any, Any]:
         f"a batch is a {type(given).__name__}{size}. It must be (inputs, targets), with several "
         'inputs in a tuple of their own, or a mapping with "labels". For any other form, give fit '
         "or load a function batch= that returns (inputs, targets) or (inputs, targets, weights)."
+    )
+
+
+def is_rescaled(given: Any, inputs: Inputs) -> bool:
+    """Tell whether a reader made an input that has the size of a tensor in `given`, and is none."""
+    raw = Inputs((dict(given) if isinstance(given, Mapping) else given,), {})
+    dense = [tensor for tensor in raw.tensors if not sparse.is_sparse(tensor)]
+
+    def is_new(tensor: Tensor) -> bool:
+        alike = [t.flatten().to(tensor) for t in dense if t.numel() == tensor.numel()]
+        return bool(alike) and not any(torch.equal(t, tensor.flatten()) for t in alike)
+
+    return any(
+        is_new(t) for t in inputs.tensors if t.is_floating_point() and not sparse.is_sparse(t)
     )
 
 

@@ -1,6 +1,6 @@
 """This module reads what `predict` takes: batches of inputs, with or without their targets."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
@@ -23,7 +23,8 @@ def input_batches(source: Any, placement: Placement) -> Iterator[Inputs]:
     """Yield the inputs of a DataLoader or Dataset by batch, and anything else as one batch."""
     if not isinstance(source, DataLoader | Dataset):
         is_whole = isinstance(source, Mapping) or containers.is_container(source)
-        inputs = _by_reader(source, placement) if is_whole else None
+        if (inputs := _by_reader(source, placement) if is_whole else None) is None:
+            placement.warn_of_unread()
         yield from _dense_pieces(Inputs.of(source if inputs is None else inputs, placement))
         return
     if isinstance(source, Dataset):
@@ -41,21 +42,29 @@ def _by_reader(batch: Any, placement: Placement) -> Any:
     if placement.reader is None or is_array(batch):
         return None
     try:
-        parts = placement.reader(batch)
+        parts = placement.read(batch)
     except (AttributeError, LookupError, TypeError, ValueError):
         return None
-    return parts[0] if isinstance(parts, tuple | list) else parts
+    return _inputs_of(parts, placement) if isinstance(parts, tuple | list) else parts
+
+
+def _inputs_of(parts: Sequence[Any], placement: Placement) -> Any:
+    """Return the first part, with the targets in it if the model takes them."""
+    if placement.takes_labels and len(parts) > 1 and isinstance(parts[0], Mapping):
+        return {"labels": parts[1], **parts[0]}
+    return parts[0]
 
 
 def _without_targets(batch: Any, placement: Placement) -> Any:
     """Return a batch's inputs, by the form in which the model was fitted."""
     if (inputs := _by_reader(batch, placement)) is not None:
         return inputs
+    placement.warn_of_unread()
     arguments = placement.arguments
     if not isinstance(batch, tuple | list) or is_nested_numbers(batch):
         return batch
     if len(batch) == 1 or (len(batch) == 2 and _holds_all_inputs(batch[0], arguments)):
-        return batch[0]
+        return _inputs_of(batch, placement)
     if len(batch) == 2 and arguments == 0:
         raise InputError(
             "the model was fitted with inputs by name, and a batch has two items without names, "

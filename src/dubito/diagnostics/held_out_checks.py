@@ -169,6 +169,7 @@ def calibration(values: Pointwise, remedy: str, errors: float = _STANDARD_ERRORS
         if values["row"].max() >= _MIN_ROWS:  # The values of one row tend to miss together.
             error = max(error, standard_error(values["covered"], values["row"]))
         finding = f"95% intervals held {coverage:.0%} of {count:,} unseen values."
+        finding += " Censored ones are completed by the model." * ("censored" in values)
         warn = coverage < COVERAGE_LEVEL - _SLACK - errors * error
         return judge("coverage", coverage, finding, f"They are too narrow. {remedy}", warn=warn)
     # Even perfect probabilities show some error on a finite sample, so simulate how much.

@@ -22,6 +22,7 @@ from dubito.posterior import (
     Posterior,
 )
 from dubito.settings import brief
+from dubito.storage import codec
 
 
 def gaussian_posterior(given: Posterior) -> NetworkPosterior:
@@ -35,7 +36,7 @@ def gaussian_posterior(given: Posterior) -> NetworkPosterior:
         raise InputError(
             f"prior is a posterior by {brief(given.method)} that kept only draws, as it does for a "
             "flow, under bounded priors and for data that it had to standardise. Fit it again "
-            "with a normal prior and a Gaussian family."
+            "with a Gaussian family and prior=db.priors.Normal(), on data of a size near 1."
         )
     return given
 
@@ -50,8 +51,10 @@ def restricted(earlier: NetworkPosterior, network: Network, inputs: Inputs) -> N
             f"the prior is a posterior over {frozen[0]}, which is frozen. Unfreeze it."
         )
     held = theirs.tensors | theirs.layout.unflatten(earlier.draws.weights[0])
-    for name, tensor in network.module.named_parameters():
-        if name not in covered and not modules.same_values(tensor, held[name].to(tensor)):
+    declared = {*dict(network.module.named_parameters()), *network.module.state_dict()}
+    fixed = declared.intersection(held).difference(covered, earlier.draws.buffers)
+    for name, tensor in network.tensors.items():
+        if name in fixed and not modules.same_values(tensor, held[name].to(tensor)):
             raise InputError(
                 f"the prior is a posterior that holds {name} fixed, and the model has other values "
                 "there. Give the model as it was: the fit itself moves the uncertain weights."
@@ -93,6 +96,7 @@ def as_prior(
         earlier.method,
         log_noise.to(like) if len(log_noise) else None,
         earlier.observations,
+        codec.map_tensors(earlier.familiarity, lambda tensor: tensor.to(like.device)),
     )
     return prior, Check("prior", len(like), "ok", finding)
 

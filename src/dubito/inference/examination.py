@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from dubito.checks import Check, judge
-from dubito.data import Batch, Data, Inputs
-from dubito.data.batches import batch_signature, join
+from dubito.data import Batch, Data, Inputs, Placement
+from dubito.data.batches import batch_signature, is_rescaled, join
 from dubito.errors import InputError
 from dubito.likelihoods import Categorical, Likelihood, log_likelihood, observe, with_labels
 from dubito.network import Network
@@ -137,6 +137,19 @@ def _exceeds_sample_caps(batches: list[Batch], outputs_per_row: int) -> bool:
     return rows > SAMPLE_ROWS or inputs > _SAMPLE_INPUTS or outputs > _SAMPLE_OUTPUTS
 
 
+def first_batch(data: Any, placement: Placement, batch_size: int | None) -> tuple[Batch, bool]:
+    """Return the first batch uncut, and whether `batch=` changed the values of its inputs."""
+    raw = []
+
+    def noting(given: Any) -> Any:
+        raw.append(given)
+        return placement.read(given)
+
+    watched = placement._replace(reader=noting) if placement.reader else placement
+    first = Data(data, watched, batch_size).first(uncut=True)
+    return first, bool(raw) and all(is_rescaled(given, first.inputs) for given in raw)
+
+
 def remarks(network: Network, likelihood: Likelihood) -> list[Check]:
     """Return what the user should know of how the model and its likelihood are read."""
     checks = _row_independence(network)
@@ -166,7 +179,14 @@ def resolve_likelihood(
     if not (isinstance(likelihood, Categorical) and likelihood.shift_labels is None):
         return likelihood.resolve(outputs, batch.targets), []
     is_soft = batch.targets.shape == outputs.shape[1:]
-    if is_soft or not batch.labelled or (loss := _model_loss(network, batch)) is None:
+    # Labels that come beside the inputs may have been shifted already, unless they repeat them.
+    is_labelled = batch.labelled or any(
+        given.shape == batch.targets.shape
+        and ((given == batch.targets) | (batch.targets < 0)).all()
+        for given in batch.inputs.tensors
+        if batch.inputs.kwargs and not given.is_floating_point()
+    )
+    if is_soft or not is_labelled or (loss := _model_loss(network, batch)) is None:
         return likelihood.resolve(outputs, batch.targets), []
     # Models that compute their own loss keep the classes last wherever the shapes allow it.
     if likelihood.class_dim is None and outputs.shape[1:-1] == batch.targets.shape:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from dubito.curvature.blocks import CurvatureBlock, RelativeBlock
+from dubito.posterior.familiarity import Familiarity
 from dubito.priors import Normal, Prior
 from dubito.storage.codec import Custom
 
@@ -28,6 +29,7 @@ class GaussianPrior(Prior):
         method: What fitted the earlier posterior.
         log_noise: Its inferred noise levels, if it had any.
         observations: The number of targets behind those.
+        familiarity: What its rows looked like.
     """
 
     shapes: Mapping[str, torch.Size]
@@ -36,6 +38,7 @@ class GaussianPrior(Prior):
     method: Any = None
     log_noise: Tensor | None = None
     observations: int = 0
+    familiarity: Familiarity | None = None
 
     has_tensors = True
 

@@ -120,9 +120,9 @@ class Problem:
         with processes.synchronised_errors(), full_float32(device):
             reading: Any = {"reader": batch, "insists_on_reader": True}
             as_given = modules.placement_of(models[0])._replace(keeps_sparse=True, **reading)
-            first = Data(data, as_given, batch_size).first(uncut=True)
+            first, is_rescaled = examination.first_batch(data, as_given, batch_size)
             network, first = inspection.examined(models[0], output, first)
-            network.placement = network.placement._replace(reader=batch)
+            network.placement = network.placement._replace(reader=batch, is_rescaled=is_rescaled)
             network.placement = network.placement.fitted_to(first.inputs)
             inputs = replace(first.inputs, by_rows=network.placement.by_rows)
             network = inspection.without_cut_off(prepare(network, inputs), models[0], inputs)
@@ -139,9 +139,11 @@ class Problem:
             outputs = network.checked_outputs(network.weights[None], {}, first.inputs)
             likelihood, checks = examination.resolve_likelihood(network, likelihood, first, outputs)
             if isinstance(prior, NetworkPosterior):
+                buffers = prior.draws.buffers_of(0).items()
                 prior, continued = earlier.as_prior(prior, network, likelihood, first.inputs)
                 checks.append(continued)
                 if len(states) == 1:
+                    states[0] |= {n: t.to(states[0][n]) for n, t in buffers if n in states[0]}
                     states[0] |= network.layout.unflatten(prior.mean)
             training = examination.prepared(training, likelihood, outputs)
             local = examination.scan(training, network, likelihood)

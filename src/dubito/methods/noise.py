@@ -90,7 +90,9 @@ def with_honest_noise(problem: Problem, run: Run, *, may_refuse: bool = True) ->
     is_open = likelihood.means(6) > 0 and not getattr(likelihood, "noise_sd", None)
     has_floor = hasattr(likelihood, "min_sd")
     if problem.validation is not None:
-        checks = _seen_before(problem) if is_very_flexible else []
+        # One graph for both is an easy slip, where only a mask tells the rows apart.
+        may_flatter = is_very_flexible or not problem.sample[0].divisible
+        checks = _seen_before(problem) if may_flatter else []
         if not (is_open and has_floor and problem.validation_sample):
             return HonestNoise(problem, checks)  # Tuning sets any other noise.
         gaps = _gaps(problem, problem.starts, problem.sample, problem.validation_sample)

@@ -30,7 +30,11 @@ _LIMITS: dict[str, dict[str, float]] = {
 
 
 class _Sample(NamedTuple):
-    """A sample holds one parameter's gradient at a draw, and that draw's scaled noise."""
+    """A sample holds one parameter's gradient at a draw, and that draw's scaled noise.
+
+    For several draws it holds the mean gradient, and the noise whose product with that is the mean
+    of their products. So whatever the user then does to the gradient is done to the product too.
+    """
 
     gradient: Tensor
     noise: Tensor
@@ -75,10 +79,8 @@ class IVON(torch.optim.Optimizer):
 
     #: While the parameters hold a draw, their means.
     _means: dict[Tensor, Tensor]
-    #: The latest block's samples. Then the sums of the gradients, and of their products with the
-    #: noise, over so many earlier blocks.
-    _latest: dict[Tensor, _Sample]
-    _sums: dict[Tensor, tuple[Tensor, Tensor]]
+    #: The samples of so many blocks since the last step.
+    _samples: dict[Tensor, _Sample]
     _count: int
 
     def __init__(
@@ -105,9 +107,11 @@ class IVON(torch.optim.Optimizer):
         settings |= {"clip_radius": clip_radius, "rescale_lr": rescale_lr, "rows": rows}
         super().__init__(params.parameters() if isinstance(params, nn.Module) else params, settings)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_model": self._model}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # torch's load_state_dict comes here too.
-        self._model = vars(self).get("_model")
         self._forget_samples()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -143,8 +147,8 @@ class IVON(torch.optim.Optimizer):
         """
         if self._means:
             raise InputError("sampled_params cannot be nested: the weights hold a draw already.")
-        if train:
-            self._add_up_samples()
+        if train and not self._are_finite():
+            self._forget_samples()  # A gradient scaler has skipped their step.
         try:
             noises = self._draw()
             for parameter in noises if train else ():
@@ -155,8 +159,7 @@ class IVON(torch.optim.Optimizer):
                 parameter.data = mean
             self._means = {}
         if train:
-            # The gradients stay on the parameters, so that they can still be clipped or unscaled.
-            self._latest = {p: _Sample(p.grad, n) for p, n in noises.items() if p.grad is not None}
+            self._add_block(noises)
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -165,21 +168,21 @@ class IVON(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad(), self.sampled_params(train=True):
                 loss = closure()
-        if self._means or not (self._latest or self._sums):
+        if self._means or not self._samples:
             raise InputError(
                 "IVON has no gradient of a draw. Run the model and call backward inside "
                 "`with optimiser.sampled_params(train=True):`, and call step after that block."
             )
-        is_finite, sums, count = self._add_up_samples(), self._sums, self._count
+        is_finite, samples = self._are_finite(), self._samples
         self._forget_samples()
         if not is_finite:
             raise FitError(
                 "a gradient is NaN or infinite, so no step was taken. Lower lr, or raise hess_init."
             )
         for group in self.param_groups:
-            for parameter in (p for p in group["params"] if p in sums):
-                gradient, product = (t / count if count > 1 else t for t in sums[parameter])
-                self._advance(group, parameter, gradient, product)
+            for parameter in (p for p in group["params"] if p in samples):
+                gradient, noise = samples[parameter].gradient.to_dense(), samples[parameter].noise
+                self._advance(group, parameter, gradient, noise.mul_(gradient))
         return loss
 
     def posterior(self, *given: Any, draws: int | None = None, **options: Any) -> Posterior:
@@ -219,7 +222,7 @@ class IVON(torch.optim.Optimizer):
 
     def _forget_samples(self) -> None:
         self._means = vars(self).get("_means", {})
-        self._latest, self._sums, self._count = {}, {}, 0
+        self._samples, self._count = {}, 0
 
     @torch.no_grad()
     def _draw(self) -> dict[Tensor, Tensor]:
@@ -255,23 +258,29 @@ class IVON(torch.optim.Optimizer):
         return state
 
     @torch.no_grad()
-    def _add_up_samples(self) -> bool:
-        """Add the latest block to the sums, and tell whether it was finite.
+    def _are_finite(self) -> bool:
+        totals = [sample.gradient.sum() for sample in self._samples.values()]
+        return not totals or bool(torch.stack([t.to(totals[0]) for t in totals]).sum().isfinite())
 
-        One that was not is dropped, since a gradient scaler skips the step after it.
-        """
-        latest, self._latest = self._latest, {}
-        gradients = {p: sample.gradient.to_dense() for p, sample in latest.items()}
-        totals = [gradient.sum().to(next(iter(gradients))) for gradient in gradients.values()]
-        if totals and not torch.stack(totals).sum().isfinite():
-            return False
-        for parameter, gradient in gradients.items():
-            pair = gradient, latest[parameter].noise.mul_(gradient)
-            if (before := self._sums.get(parameter)) is not None:
-                pair = before[0] + pair[0], before[1].add_(pair[1])
-            self._sums[parameter] = pair
-        self._count += bool(gradients)
-        return True
+    @torch.no_grad()
+    def _add_block(self, noises: dict[Tensor, Tensor]) -> None:
+        """Average a block into the samples, whose gradients stay on the parameters for clipping."""
+        if all(parameter.grad is None for parameter in noises):
+            return
+        self._count += 1
+        for parameter, noise in noises.items():
+            gradient, before = parameter.grad, self._samples.get(parameter)
+            if self._count > 1 and (gradient is not None or before is not None):
+                zeros, share = torch.zeros_like(noise), 1 / self._count
+                new = zeros if gradient is None else gradient.to_dense()
+                old, old_noise = (
+                    (before.gradient.to_dense(), before.noise) if before else (zeros, 0)
+                )
+                parameter.grad = gradient = old.lerp(new, share)
+                product = (old * old_noise).lerp_(noise.mul_(new), share)
+                torch.nan_to_num(product.div_(gradient), 0, 0, 0, out=noise)
+            if gradient is not None:
+                self._samples[parameter] = _Sample(gradient, noise)
 
     def _advance(
         self, group: dict[str, Any], parameter: Tensor, gradient: Tensor, product: Tensor

@@ -1,13 +1,16 @@
 """This module makes a posterior of the Gaussian that IVON trained in a user's loop."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
+from dubito.checks import Check
 from dubito.diagnostics import quality
 from dubito.errors import InputError
 from dubito.inference import Problem
+from dubito.likelihoods import Gaussian
 from dubito.methods.base import Method
 from dubito.methods.ivon import IVON
 from dubito.optim import chain_checks
@@ -47,9 +50,17 @@ class _TrainedGaussian(Method):
             )
         layout, start = problem.network.layout, problem.starts
         sd = layout.flatten(self.sds).to(start.weights)
-        posterior = self.ivon.around(problem, start, sd, run)
+        scale, checks = 1.0, []
+        if type(problem.likelihood) is Gaussian and start.log_noise.numel():
+            # A row's NLL is its mean squared error times outputs/(2σ²), and so is the curvature.
+            variance = (2 * start.log_noise).exp().mean().item()
+            scale = math.sqrt(2 * variance / problem.sample[0].targets[0].numel())
+            finding = "No noise_sd was given, so the loss is taken for the mean squared error, "
+            finding += f"and the sds are multiplied by {scale:.3g} to suit the noise."
+            checks.append(Check("squared_error", scale, "ok", finding))
+        posterior = self.ivon.around(problem, start, scale * sd, run)
         posterior = quality.with_noise_from_validation(problem, posterior)
-        checks = [*self.ivon.checks_of(problem, posterior)]
+        checks += self.ivon.checks_of(problem, posterior)
         checks += chain_checks.rows(problem, self.rows) if self.rows else []
-        prior = prior_of_weight_decay({name: self.precisions[name] for name in layout.shapes})
+        prior = prior_of_weight_decay({n: self.precisions[n] / scale**2 for n in layout.shapes})
         return replace(posterior, prior=prior, checks=tuple(checks))

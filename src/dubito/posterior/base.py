@@ -242,9 +242,9 @@ class Posterior(Registered, ABC):
         if doubts := sum(check.verdict != "ok" for check in self.checks):
             failed = any(check.verdict == "fail" for check in self.checks)
             verdict = "Do not rely on it" if failed else "Use it with care"
-            return f"{verdict}: {doubts} of {len(self.checks)} checks object, and say what to try."
+            return f"{verdict}: {doubts} of the {len(self.checks)} checks did not pass."
         if any(check.name in _HELD_OUT_CHECKS for check in self.checks):
-            return "All checks passed, so it can be trusted on rows like those that it was given."
+            return "All checks passed."
         return "All checks passed, but none had unseen rows. Give validation=, or try db.report."
 
     # The pipeline. What follows is for Dubito's own use, and the reference leaves it out.

@@ -6,7 +6,7 @@ noise and wrong scaling, and late ones see unknown content.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import NormalDist
 
 import torch
@@ -25,6 +25,8 @@ KNOT_SCORES = tuple(step / 2 for step in range(-5, 6))
 _EXCESS_FROM, _EXCESS_WEIGHT = 0.5, 1.25
 #: Scores stop here, so that the widening of an absurd input stays finite.
 _MAX_SCORE = 1e3
+#: Each earlier fit that is remembered costs as much time and room as the present one.
+_MAX_EARLIER = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +44,7 @@ class Familiarity(Registered):
         knots: The quantiles of the log entropy at `KNOT_SCORES`, or none if it does not count.
         certainty: 1 less the mean entropy of ordinary rows, as a share of the largest possible.
         scores: The sorted novelty of ordinary rows, rounded up so that it tells of no one row.
+        earlier: The statistics of the fits that this one went on from. Their rows are ordinary too.
     """
 
     sites: Sequence[Site]
@@ -53,13 +56,23 @@ class Familiarity(Registered):
     entropy_weight: float = 1.0
     certainty: float = 1.0
     scores: Sequence[float]
+    earlier: Sequence["Familiarity"] = ()
+
+    def after(self, earlier: "Familiarity") -> "Familiarity":
+        """Return these statistics with those of the first fit before it, and of the latest."""
+        first, *later = (*earlier.earlier, replace(earlier, earlier=()))
+        kept = (first, *later[1 - _MAX_EARLIER :])
+        return replace(self, earlier=tuple(each for each in kept if [*each.sites] == [*self.sites]))
 
     def __call__(self, observation: Observation) -> Tensor:
         """Return each row's distance and its novelty, `(rows, 2)`."""
         pairs = zip(self.distances, observation.features, strict=True)
         squares = torch.stack([distance(features) for distance, features in pairs], dim=1)
         entropies = log_entropies(observation.outputs) if self.knots else None
-        return self.scored(squares, entropies)
+        scores = self.scored(squares, entropies)
+        for each in self.earlier:
+            scores = scores.minimum(each(observation))
+        return scores
 
     def scored(self, squares: Tensor, entropies: Tensor | None) -> Tensor:
         """Return the same from the squared distances `(rows, sites)` and the log entropies."""

@@ -63,6 +63,7 @@ class StoredNetwork(Registered):
     arguments: int | None = None
     columns: tuple[tuple[str, ...], ...] = ()
     takes_labels: bool = False
+    is_rescaled: bool = False
     hashes: Sequence[str] = ()
 
     @classmethod
@@ -89,6 +90,7 @@ class StoredNetwork(Registered):
             arguments=network.placement.arguments,
             columns=network.placement.columns,
             takes_labels=network.placement.takes_labels,
+            is_rescaled=network.placement.is_rescaled,
         )
 
     def without_base(self, network: Network, draws: Draws) -> tuple[Self, Draws]:
@@ -117,7 +119,8 @@ class StoredNetwork(Registered):
             return {name: value for name, value in named.items() if name not in base}
 
         kept = [draws.weights[:, :0], *(by_draw[name] for name in without(slices))]
-        hashes = [_hash(tensors[name]) if name in base else "" for name in self.architecture.shapes]
+        hashed = base - (_superseded(tensors) - set(slices))
+        hashes = [_hash(tensors[n]) if n in hashed else "" for n in self.architecture.shapes]
         return (
             replace(self, fixed=without(self.fixed), sparse=without(self.sparse), hashes=hashes),
             Draws(torch.cat(kept, dim=1), draws.log_noise, without(draws.buffers)),
@@ -137,7 +140,8 @@ class StoredNetwork(Registered):
         network.prefix, network.probe = modules.wrapper_prefix(model), self.probe
         network.conventions, network.replaced = self.conventions, replaced
         form: dict[str, Any] = {"arguments": self.arguments, "columns": self.columns}
-        network.placement = network.placement._replace(**form, takes_labels=self.takes_labels)
+        form |= {"takes_labels": self.takes_labels, "is_rescaled": self.is_rescaled}
+        network.placement = network.placement._replace(**form)
         if self.members:
             network = network.with_members(codec.map_tensors(self.members, network.placement.put))
         if self.probe is not None:
@@ -187,6 +191,15 @@ class StoredNetwork(Registered):
         for name, (_, row) in ParameterLayout(module).padding_rows.items():
             row.copy_(self.padding[name])
         return replaced
+
+
+def _superseded(names: Collection[str]) -> set[str]:
+    """Name the idle originals of the layers that peft trains in a copy.
+
+    An adapter's own file lacks them, so a new head's are random at each loading.
+    """
+    copied = {name.split(".modules_to_save.")[0] for name in names if ".modules_to_save." in name}
+    return {name for name in names if name.split(".original_module.")[0] in copied}
 
 
 def _hash(tensor: Tensor) -> str:

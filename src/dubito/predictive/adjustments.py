@@ -104,8 +104,11 @@ class Conformal(Registered):
 
     @classmethod
     def of(cls, predictions: Iterable[tuple[Predictive, Tensor]]) -> "Conformal":
-        """Score every observed target of these (predictive, targets) pairs."""
-        parts = []
+        """Score every observed target of these (predictive, targets) pairs.
+
+        Weighted rows leave as many scores as they are worth, (Σw)²/Σw², at even steps of weight.
+        """
+        parts, weights = [], []
         for p, targets in predictions:
             aligned = p.completed(p.align(targets.to(p.device)))
             if p.is_classes:
@@ -113,8 +116,16 @@ class Conformal(Registered):
             else:
                 centre, below, above = _median_and_spreads(p)
                 scores = ((aligned - centre) / above).maximum((centre - aligned) / below)
-            parts.append(scores[p.likelihood.observed(aligned)].double().cpu())
-        return cls(torch.cat(parts).sort().values)
+            observed = p.likelihood.observed(aligned)
+            parts.append(scores[observed].double().cpu())
+            given = torch.ones_like(scores) if p.weights is None else p.weights
+            weights.append(given[observed].double().cpu())
+        scores, order = torch.cat(parts).sort()
+        if not (masses := torch.cat(weights)[order]).any():
+            return cls(scores[:0])
+        count = round((masses.sum().square() / masses.square().sum()).item())
+        ends = torch.arange(1, count + 1).to(masses) - 1e-3
+        return cls(scores[torch.searchsorted(masses.cumsum(0) * count / masses.sum(), ends)])
 
     def __call__(self, p: Predictive) -> Predictive:
         guaranteed = _ConformalPredictive(p.source, p.likelihood, p.log_noise, p.latent)

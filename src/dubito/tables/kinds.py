@@ -154,7 +154,8 @@ def notices(outcome: Outcome, observed: Observations) -> list[str]:
             f"No row has {name} beyond {outcome.extremes[1]:g}, so what is predicted there rests"
         )
         return [
-            f"{beyond} on the model alone. It ends at {outcome.bounds[1]:g}, or at --max.",
+            f"{beyond} on the model alone. "
+            f"Predicted times end at {outcome.bounds[1]:.3g}; --max changes that.",
         ]
     sides = zip(("below", "above"), outcome.bounds, outcome.declared, strict=True)
     limits = [

@@ -274,8 +274,10 @@ def _final_mixture(
         counts = members.counts_of(shares, draws)
     used = {name: count for name, count in zip(fitted, counts, strict=True) if count}
     parts = ", ".join(f"{count / sum(counts):.0%} {_NAMES[name]}" for name, count in used.items())
-    finding = f"By how each predicted unseen rows, it is {parts}."
-    finding += f" Of {DRAWS} draws, its answers need {draws}." * (sum(counts) < DRAWS)
+    finding = f"The model is {parts}, as chosen by the scores on unseen rows."
+    finding += f" It keeps {draws} of its {DRAWS} draws, as more would change little." * (
+        sum(counts) < DRAWS
+    )
     return mix(whole, counts), [Check("mixture", len(used), "ok", finding)]
 
 

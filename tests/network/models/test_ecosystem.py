@@ -257,3 +257,42 @@ def test_max_rows_scales_a_samples_curvature_to_the_whole(form, method, monkeypa
     assert_close(posterior.predict(x[::999]).epistemic, expected.epistemic, rtol=0.2, atol=0)
     with pytest.raises(db.InputError, match="max_rows is for Laplace"):
         db.fit(model, data, likelihood="gaussian", method=db.MCLMC(), max_rows=2000)
+
+
+@pytest.mark.parametrize("head", ["causal", "t5"])
+def test_labels_that_come_beside_the_inputs_mean_the_same(head):
+    model, data = HEADS[head]().eval(), tokens(head)
+    rows = DataLoader([{n: v[i] for n, v in data.items()} for i in range(24)], 24)
+    options = {"likelihood": "categorical", "method": AS_IT_IS}
+    posterior = db.fit(model, [data], batch=lambda b: (b, b.pop("labels")), **options)
+    assert db.evaluate(posterior, rows)["nll"] == pytest.approx(model(**data).loss.item(), rel=1e-5)
+    assert len(posterior.predict(rows)) == 24
+
+
+def test_an_adapter_that_peft_saved_and_loaded_takes_the_file(tmp_path):
+    base, data = HEADS["sequence"](), tokens("sequence")
+    settings = peft.LoraConfig(task_type="SEQ_CLS", r=2, target_modules=["query"])
+    model = peft.get_peft_model(copy.deepcopy(base), settings).eval()
+    posterior = db.fit(model, data, likelihood="categorical")
+    posterior.save(path := tmp_path / "p.dubito", base=False)
+    model.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    base.classifier.reset_parameters()  # A pretrained base gets a new head at each loading.
+    again = peft.PeftModel.from_pretrained(base, tmp_path / "adapter")
+    assert_close(db.load(path, again).predict(data).probs, posterior.predict(data).probs)
+
+
+@pytest.mark.filterwarnings("error::dubito.errors.TrustWarning")
+def test_inputs_that_miss_the_rescaling_of_the_batch_function_draw_a_warning(tmp_path):
+    x, y = wave(200)
+    model, raw = trained_mlp((x, y), 3, 8, 1, epochs=200), 50 * x + 100
+    loader = DataLoader(TensorDataset(raw, y), 64)
+    posterior = db.fit(model, loader, likelihood="gaussian", batch=lambda b: (b[0] / 50 - 2, b[1]))
+    assert_close(posterior.predict(loader).mean.flatten(), model(x).flatten(), atol=1e-3, rtol=0)
+    posterior.save(tmp_path / "p.dubito")
+    with pytest.warns(db.TrustWarning, match="has not been applied"):
+        posterior.predict(raw)
+    with pytest.warns(db.TrustWarning, match="has not been applied"):
+        db.evaluate(db.load(tmp_path / "p.dubito", model), loader)
+    db.fit(
+        model, (x.double(), y), likelihood="gaussian", batch=lambda b: (b[0].float(), b[1])
+    ).predict(x)

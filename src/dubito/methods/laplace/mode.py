@@ -30,6 +30,8 @@ _MAX_ROUNDS, _STEPS, _MAX_STEPS = 20, 15, 60
 _NATS, _SHARE = 0.01, 1e-4
 #: A search usually costs so many forward passes. A file waits for one of up to so many products.
 _TYPICAL_PASSES, _AFFORDABLE = 500, 5e11
+#: A step of L-BFGS takes as long for each weight as so many multiplications in a matrix product.
+_STEP_COST = 1000
 #: The linearised rows are kept between steps up to so many numbers, trading memory for time.
 _KEPT_ELEMENTS = 2**27
 
@@ -69,10 +71,13 @@ def _cost(approximation: LaplaceApproximation) -> float:
     problem, expansion = approximation.problem, approximation.expansion
     batch, network = problem.sample[0], problem.network
     one_pass = network.operations(batch.inputs) * problem.rows / batch.rows
+    steps = _TYPICAL_PASSES * _STEP_COST * sum(b.values.numel() for b in approximation.blocks)
     if expansion.head is None:
-        return one_pass * (_MAX_ROUNDS + _TYPICAL_PASSES * (1 - expansion.replayed))
+        return steps + one_pass * (_MAX_ROUNDS + _TYPICAL_PASSES * (1 - expansion.replayed))
     outputs = network.output_size(batch.inputs) * problem.rows / batch.rows
-    return 2 * one_pass + _TYPICAL_PASSES * outputs * approximation.blocks[0].values.shape[1]
+    return (
+        steps + 2 * one_pass + _TYPICAL_PASSES * outputs * approximation.blocks[0].values.shape[1]
+    )
 
 
 class ModeSearch:

@@ -28,7 +28,7 @@ def temperature_check(
     worst = int(excess.argmax())
     finding = (
         f"The {kind} temperature is {means[worst]:.3g} times its aim in "
-        f"{list(tensors.sizes)[worst]}, the tensor that is most clearly the hottest"
+        f"{list(tensors.sizes)[worst]}, the hottest tensor"
     )
     if kind == "kinetic":
         low, high = torch.tensor([langevin.kinetic_interval(size) for size in sizes]).T

@@ -127,7 +127,8 @@ class Sampler:
         )
         child, is_held_out = run.child("held out", label="1 of 2"), torch.ones(len(inputs)).bool()
         is_held_out[rows] = False
-        unseen = self.batch.with_inputs(inputs).take(is_held_out.nonzero()[:_JUDGED_ROWS, 0])
+        judged = is_held_out.nonzero()[:, 0]
+        unseen = self.batch.with_inputs(inputs).take(judged[:: 1 + len(judged) // _JUDGED_ROWS])
         problem, share = self._trained_until_settled(form, problem, unseen, child)
         first = recipe.streamed(0.4 * share, recipe.chains).fit(problem, child)
         problem = self._problem(form, inputs, self.batch, [part], run)
