@@ -130,8 +130,8 @@ def fitted(problem: Problem, method: Method, run: Run) -> Posterior:
             survey = novelty.InputSurvey(problem, posterior.draws)
             posterior = replace(posterior, familiarity=survey.familiarity())
         if (earlier := getattr(problem.prior, "familiarity", None)) is not None:
-            own = posterior.familiarity
-            posterior = replace(posterior, familiarity=own.after(earlier) if own else earlier)
+            latest = posterior.familiarity
+            posterior = replace(posterior, familiarity=latest.after(earlier) if latest else earlier)
         if problem.validation is not None:
             checks += _on_validation_rows(problem, posterior, method.remedy)
     observations = problem.observations if posterior.draws.log_noise.numel() else 0
