@@ -57,7 +57,7 @@ def test_a_posterior_that_is_worse_than_its_model_or_a_constant_is_told_so():
     model = trained_mlp(data, 3, 16, 1)
     good = db.fit(model, data, **options)
     assert {"skill", "coverage", "point_estimate"} <= set(verdicts(good))
-    assert "can be trusted" in repr(good)
+    assert repr(good).endswith("All checks passed.")
     with pytest.warns(db.TrustWarning):
         wide = db.fit(model, data, method=db.Laplace(temperature=1e4, linearised=False), **options)
     assert verdicts(wide)["point_estimate"] == verdicts(wide)["skill"] == "warn"
