@@ -8,6 +8,7 @@ as the model does. What it loses on the rows that it never saw is added to the n
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -252,25 +253,26 @@ class _Retraining(Method):
         targets = torch.cat([batch.targets.double().flatten() for batch in problem.sample])
         if len(shapes := {batch.targets.shape[1:] for batch in problem.sample}) == 1:
             targets = targets.view(-1, shapes.pop().numel())
-        aim, best = (
-            self.ratio * targets.var(0, correction=0).mean().item(),
-            (math.inf, problem.starts),
-        )
+        variance = targets.var(0, correction=0).mean().item()
+        best = SimpleNamespace(error=math.inf, draws=problem.starts)
         with run.stage("Training", len(_RATES) * _STEPS) as progress:
             for rate in _RATES:
                 adam, batches = Adam(target.position(problem.starts)), CyclingBatches(problem)
                 buffers = {name: values.clone() for name, values in problem.starts.buffers.items()}
-                for rates in (rate * cosine_decay(_STEPS)).view(_SCORINGS, -1, 1, 1):
-                    for step in rates:
+                schedule = (rate * cosine_decay(_STEPS)).view(_SCORINGS, -1, 1, 1)
+                best.carried = [adam, buffers, batches]
+                for index in progress.loop(_SCORINGS, best):
+                    if best.error <= self.ratio * variance:
+                        continue  # A loop that runs to its end is marked as done in a checkpoint.
+                    for step in schedule[index]:
                         adam.step(
                             target.minibatch_gradient(adam.position, buffers, next(batches)), step
                         )
-                    progress(len(rates))
+                    progress(len(schedule[index]))
                     draws = target.draws(adam.position, buffers).map(torch.clone)
                     error = _squared_errors(problem, draws, problem.data).mean().item()
-                    best = min(best, (error, draws), key=lambda pair: pair[0])
-                    if error <= aim:
-                        return self._posterior(problem, draws, "loop")
-                if best[0] < _NEARLY_ALL * targets.var(0, correction=0).mean():
+                    if error < best.error:
+                        best.error, best.draws = error, draws
+                if best.error <= max(self.ratio, _NEARLY_ALL) * variance:
                     break
-        return self._posterior(problem, best[1], "loop")
+        return self._posterior(problem, best.draws, "loop")

@@ -1,4 +1,5 @@
 import math
+import re
 
 import numpy as np
 import onnxruntime
@@ -282,7 +283,9 @@ def run(command):
     return main(command.split())
 
 
-def test_the_command_skips_empty_rows_and_scores_strays_at_the_bound(tmp_path, capsys, monkeypatch):
+def test_the_command_skips_empty_rows_and_counts_the_whole_error_of_strays(
+    tmp_path, capsys, monkeypatch
+):
     monkeypatch.chdir(tmp_path)
     frame = table("count", 60)[0]
     frame.loc[:2, ["years", "y"]] = 0
@@ -304,6 +307,8 @@ def test_the_command_skips_empty_rows_and_scores_strays_at_the_bound(tmp_path, c
         frame.assign(y=frame["y"].where(frame.index > 1, value)).to_csv("new.csv", index=False)
         assert main(["evaluate", "p.dubito", "new.csv"]) == 0
         outputs.append(capsys.readouterr())
-    assert outputs[0].out == outputs[1].out
+    nlls, errors = zip(*(re.findall(r"(?:nll|rmse) +(\S+)", o.out) for o in outputs), strict=True)
+    assert nlls[0] == nlls[1]
+    assert float(errors[0]) < float(errors[1])
     assert "2 of 400 values" in outputs[1].err
     assert "2 of 400 values" not in outputs[0].err

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from dubito.algorithms.adaptation import mclmc_tuning
 from dubito.algorithms.adaptation.mclmc_tuning import Tuning
-from dubito.diagnostics import convergence
+from dubito.diagnostics import convergence, quality
 from dubito.inference import Problem, Target
 from dubito.methods.chains import over_chains, require_finite_start
 from dubito.methods.mclmc.method import MCLMC, initial_chains, step_checks
@@ -29,6 +29,8 @@ from dubito.runtime import Run
 TUNING_DRAWS = 50
 #: Chains that have found the same structure differ by fewer nats a row.
 _PLATEAU_NATS = 0.1
+#: A regression that misses over this share of its targets' variance has found nothing yet.
+_NOTHING_FOUND = 0.95
 
 
 class Round(NamedTuple):
@@ -114,6 +116,7 @@ class Rounds:
             is_rising = max(sure_gain, gains.max() - noise) >= self.tolerance
             trails = _trails(fit.mean(1), first, noise + _PLATEAU_NATS)
             is_settled = not (is_rising or trails.any()) and steps >= self.least_steps
+            is_settled = is_settled and not _has_found_nothing(problem, last)
             # The first round has no preconditioner, and so may not have got anywhere.
             if index > 1 and (is_settled or 2 * steps > self.most_steps):
                 break
@@ -211,6 +214,14 @@ def _advanced(
         *trace.tunings(chains.scale, target.prior_precision),
         target.engine,
     )
+
+
+def _has_found_nothing(problem: Problem, last: Round) -> bool:
+    """Tell whether a regression is still on its first plateau, where a fit is flat but not done."""
+    if quality.has_classes(problem):
+        return False
+    ratio = quality.error_ratio(problem, last.ends, problem.sample)
+    return ratio is not None and ratio > _NOTHING_FOUND
 
 
 def _trails(fit: Tensor, first: Tensor, margin: Tensor) -> Tensor:
