@@ -136,6 +136,7 @@ class StoredNetwork(Registered):
                 raise InputError(f"it was saved from another architecture: {difference}.")
             draws = self._with_base(tensors_of(module), draws)
             replaced = self._fill(module, draws)
+        with torch.inference_mode(False):  # Without gradients, a scripted model's copy is frozen.
             network = Network(module, output, by_rows=self.by_rows)
         network.prefix, network.probe = modules.wrapper_prefix(model), self.probe
         network.conventions, network.replaced = self.conventions, replaced

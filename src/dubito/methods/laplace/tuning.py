@@ -153,7 +153,7 @@ class _Trials:
             if batch.offsets is None and batch.bounds is None:
                 pairs.append(p.for_scoring(batch).weighted_losses(batch.targets))
             else:
-                logs = log_mean_likelihood(p.likelihood, p.given, batch, p.given[:1, :0])
+                logs = log_mean_likelihood(p.likelihood, p.given, batch, p.given.new_zeros(1, 0))
                 pairs.append((-logs, batch.weights_like(logs).double()))
         losses, weights = map(torch.cat, zip(*pairs, strict=True))
         return losses * weights / weights.mean().clamp_min(1e-300)
