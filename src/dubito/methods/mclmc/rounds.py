@@ -29,8 +29,9 @@ from dubito.runtime import Run
 TUNING_DRAWS = 50
 #: Chains that have found the same structure differ by fewer nats a row.
 _PLATEAU_NATS = 0.1
-#: A regression that misses over this share of its targets' variance has found nothing yet.
-_NOTHING_FOUND = 0.95
+#: A regression that misses over this share of its targets' variance has found nothing yet, and
+#: goes on looking for so many times the first round.
+_NOTHING_FOUND, _PATIENCE = 0.95, 32
 
 
 class Round(NamedTuple):
@@ -116,7 +117,8 @@ class Rounds:
             is_rising = max(sure_gain, gains.max() - noise) >= self.tolerance
             trails = _trails(fit.mean(1), first, noise + _PLATEAU_NATS)
             is_settled = not (is_rising or trails.any()) and steps >= self.least_steps
-            is_settled = is_settled and not _has_found_nothing(problem, last)
+            if is_settled and steps < _PATIENCE * self.first_steps:
+                is_settled = not _has_found_nothing(problem, last)
             # The first round has no preconditioner, and so may not have got anywhere.
             if index > 1 and (is_settled or 2 * steps > self.most_steps):
                 break
