@@ -51,7 +51,7 @@ def restricted(earlier: NetworkPosterior, network: Network, inputs: Inputs) -> N
             f"the prior is a posterior over {frozen[0]}, which is frozen. Unfreeze it."
         )
     held = theirs.tensors | theirs.layout.unflatten(earlier.draws.weights[0])
-    declared = {*dict(network.module.named_parameters()), *network.module.state_dict()}
+    declared = modules.declared_names(network.module)
     fixed = declared.intersection(held).difference(covered, earlier.draws.buffers)
     for name, tensor in network.tensors.items():
         if name in fixed and not modules.same_values(tensor, held[name].to(tensor)):

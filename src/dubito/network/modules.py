@@ -60,6 +60,11 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return model.get_submodule(path) if path else model  # TorchScript has no get_submodule.
 
 
+def declared_names(module: nn.Module) -> set[str]:
+    """Name the parameters and the persistent buffers, which leaves out a model's caches."""
+    return {*dict(module.named_parameters()), *module.state_dict()}
+
+
 def private_copy(model: nn.Module) -> nn.Module:
     """Return a copy in eval mode. All work is done on it, so the user's model never changes."""
     model = unwrapped(model)

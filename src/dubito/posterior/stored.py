@@ -100,7 +100,7 @@ class StoredNetwork(Registered):
             **{name: draws.weights[:, part] for name, part in slices.items()},
             **draws.buffers,
         }
-        declared = {*dict(network.module.named_parameters()), *network.module.state_dict()}
+        declared = modules.declared_names(network.module)
 
         def is_base(name: str, tensor: Tensor) -> bool:
             is_computed = name not in declared and tensor.is_floating_point()

@@ -399,9 +399,7 @@ class TablePosterior(DerivedPosterior):
         outcome = self.encoding.outcome
         if not isinstance(outcome, NumberOutcome) or outcome.transform is None:
             return None
-        ends = torch.tensor(outcome.bounds, dtype=torch.float64)
-        low, high = outcome.transform.forward(ends).where(ends.isfinite(), ends).tolist()
-        plain = replace(outcome, transform=None, bounds=(low, high))
+        plain = replace(outcome, transform=None, bounds=outcome.latent_bounds)
         return replace(self, encoding=replace(self.encoding, outcome=plain)), outcome.transform
 
     def coherent(self) -> Self:

@@ -61,22 +61,21 @@ class RowFilter(Registered):
 
     def may_hold(self, inputs: Tensor) -> np.ndarray:
         """Return a mask that is true of every row that was entered, and of about half the rest."""
-        bits, hashes = (
-            np.unpackbits(np.frombuffer(bytes.fromhex(self.bits), np.uint8)),
-            _hashes(inputs),
-        )
+        bits, hashes = self._unpacked(), _hashes(inputs)
         return (hashes > self.cutoff) | (bits[hashes % len(bits)] > 0)
 
     def compare(self, inputs: Tensor) -> tuple[bool, bool]:
         """Tell whether many of these rows were entered, and whether they fill the whole filter."""
-        bits = np.unpackbits(np.frombuffer(bytes.fromhex(self.bits), np.uint8))
-        hashes = np.unique(_hashes(inputs))
+        bits, hashes = self._unpacked(), np.unique(_hashes(inputs))
         places = hashes[hashes <= self.cutoff] % len(bits)
         chance = self.recurrence + (1 - self.recurrence) * bits.mean()
         excess = bits[places].sum() - chance * len(places)
         noise = math.sqrt(len(places) * chance * (1 - chance))
         are_many = excess > max(_SEEN_SHARE * (1 - chance) * len(places), _ERRORS * noise)
         return bool(are_many), bool(np.isin(np.flatnonzero(bits), places).all())
+
+    def _unpacked(self) -> NDArray[np.uint8]:
+        return np.unpackbits(np.frombuffer(bytes.fromhex(self.bits), np.uint8))
 
 
 def is_training_table(encoding: Encoding, known: RowFilter | None, table: Table) -> bool:

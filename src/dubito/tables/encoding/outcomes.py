@@ -132,6 +132,14 @@ class NumberOutcome(Quantity):
         return any(map(math.isfinite, self.bounds))
 
     @property
+    def latent_bounds(self) -> tuple[float, float]:
+        """Return the bounds after the transform."""
+        ends = torch.tensor(self.bounds, dtype=torch.float64)
+        if self.transform:
+            ends = self.transform.forward(ends).where(ends.isfinite(), ends)
+        return ends[0].item(), ends[1].item()
+
+    @property
     def likelihood(self) -> Likelihood:
         kind = Heteroscedastic if self.components == 1 else GaussianMixture
         return kind(min_sd=self.min_sd / self.sd, max_sd=self.max_sd / self.sd)
@@ -194,8 +202,7 @@ class NumberOutcome(Quantity):
         The noise's bounds are in standard units. Without `extrapolates`, the least noise and the
         plausible sds are 0. The latent ends are the bounds after the transform.
         """
-        transform, bounds = self.transform, torch.tensor(self.bounds, dtype=torch.float64)
-        latent = transform.forward(bounds).where(bounds.isfinite(), bounds) if transform else bounds
+        transform, latent = self.transform, self.latent_bounds
         return {
             "components": self.components,
             "mean": self.mean,
@@ -212,8 +219,8 @@ class NumberOutcome(Quantity):
             "log_overshoot": math.log(_MAX_OVERSHOOT),
             "low": self.bounds[0],
             "high": self.bounds[1],
-            "latent_low": latent[0].item(),
-            "latent_high": latent[1].item(),
+            "latent_low": latent[0],
+            "latent_high": latent[1],
             "negligible_sds": ranges.NEGLIGIBLE_SDS,
             "least_share": ranges.LEAST_SHARE,
         }

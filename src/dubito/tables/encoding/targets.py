@@ -77,12 +77,15 @@ def _grid_step(distinct: Values, *, has_repeats: bool) -> float:
     """
     gaps = np.diff(distinct)
     least = float(gaps.min())
-    if has_repeats or np.allclose(gaps / least, (gaps / least).round(), rtol=0, atol=1e-3):
+
+    def is_grid(unit: float) -> bool:
+        return np.allclose(gaps / unit, (gaps / unit).round(), rtol=0, atol=1e-3)
+
+    if has_repeats or is_grid(least):
         return least
     first = math.floor(math.log10(least))
     units = [10.0**power for power in range(first, first - _FINER_DIGITS, -1)]
-    fitting = (u for u in units if np.allclose(gaps / u, (gaps / u).round(), rtol=0, atol=1e-3))
-    return next(fitting, units[-1])
+    return next(filter(is_grid, units), units[-1])
 
 
 def refitted(outcome: NumberOutcome, observed: Observations) -> NumberOutcome:
