@@ -3,18 +3,23 @@
 A page has `<!-- python SCRIPT ARGUMENTS -->` above such a part, and `<!-- end -->` below it. DATA
 among the arguments stands for the data folder. A script that fails leaves its part as it was.
 
-Each part is written as soon as it is there. After an interruption, the same command goes on with
-the parts that this code has not yet made on this processor.
+Each part is written as soon as it is there, and a journal notes the code and the processor that
+made it. So after an interruption, the same command makes only the parts that are out of date.
 """
 
 import argparse
+import functools
 import hashlib
 import os
 import platform
+import queue
 import re
 import shlex
 import subprocess
 import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -24,34 +29,90 @@ PART = re.compile(r"<!-- (\S*python \S+\.py[^\n]*) -->\n.*?<!-- end -->", re.DOT
 #: The exit status of a script that this machine cannot run, which is no failure.
 NOT_HERE = 77
 CODE = (".py", ".c", ".h")
+#: These scripts measure speed or use all cores, and so run alone. Others get one core each.
+ALONE = {
+    *("boosting", "command", "fit_time", "gpu", "ivon_speed", "laplace_speed", "methods", "nuts"),
+    *("optimisation", "pretrained", "scaling", "serving", "sghmc", "size", "speed"),
+}
+CORES = sorted(os.sched_getaffinity(0))
+WRITING = threading.Lock()
+
+
+def script_of(line):
+    return ROOT / line.split()[1]
 
 
 def run(line, data):
     python, *arguments = (str(data) if word == "DATA" else word for word in shlex.split(line))
+    threads = str(len(os.sched_getaffinity(0)))
     return subprocess.run(
         [sys.executable if python == "python" else python, *arguments],
         cwd=ROOT,
-        env=os.environ | {"PYTHONPATH": str(ROOT / "src")},
+        env=os.environ | {"PYTHONPATH": str(ROOT / "src"), "OMP_NUM_THREADS": threads},
         stdout=subprocess.PIPE,
         text=True,
     )
 
 
 def processor():
-    """Such as "2 cores of AMD EPYC, with AVX2"."""
-    name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text("utf-8"))
+    """Such as "AMD EPYC (family 25), with AVX2"."""
+    facts = dict(re.findall(r"(.*?)\s*: (.*)", Path("/proc/cpuinfo").read_text("utf-8")))
+    family = f" (family {facts['cpu family']})" if "cpu family" in facts else ""
     vectors = torch.backends.cpu.get_cpu_capability()
-    cores = len(os.sched_getaffinity(0))
-    return f"{cores} cores of {name[1] if name else platform.machine()}, with {vectors}"
+    return f"{facts.get('model name', platform.machine())}{family}, with {vectors}"
 
 
-def version():
-    """A hash of the code that makes the figures, and of the processor."""
-    folders = ("src", "benchmarks", "examples")
-    paths = sorted(p for name in folders for p in (ROOT / name).rglob("*") if p.suffix in CODE)
-    return hashlib.sha256(
-        b"".join([processor().encode(), *map(Path.read_bytes, paths)])
-    ).hexdigest()
+def version(line):
+    """A hash of the processor, the library, and the script with the others that it uses."""
+    paths = [script_of(line)]
+    for path in paths:
+        names = re.findall(r'^(?:from|import) (\w+)|"(\w+)\.py"', path.read_text("utf-8"), re.M)
+        beside = (path.with_name(f"{imported or called}.py") for imported, called in names)
+        paths += [other for other in dict.fromkeys(beside) if other.exists() and other not in paths]
+    paths += sorted(path for path in (ROOT / "src").rglob("*") if path.suffix in CODE)
+    code = b"".join([processor().encode(), *map(Path.read_bytes, paths)])
+    return hashlib.sha256(code).hexdigest()[:12]
+
+
+def versions(journal):
+    """Return the version that made each part."""
+    entries = journal.read_text("utf-8").splitlines() if journal.exists() else []
+    return dict(reversed(entry.split(" ", 1)) for entry in entries)
+
+
+def rewrite(path, text):
+    (beside := path.with_suffix(".part")).write_text(text, "utf-8")
+    beside.replace(path)
+
+
+def make(line, options):
+    """Run one script and write its part. Return whether it failed."""
+    started, current = time.monotonic(), version(line)
+    done = run(line, options.data.resolve())
+    print(f"{time.monotonic() - started:5.0f} s  {line}", flush=True)
+    if done.returncode:
+        return done.returncode != NOT_HERE
+    count = len(os.sched_getaffinity(0))
+    where = f"\n\n*On {count} core{'s' * (count > 1)} of {processor()}.*" * (" benchmarks/" in line)
+    with WRITING:
+        page = options.page.read_text("utf-8")
+        old = next(part[0] for part in PART.finditer(page) if part[1] == line)
+        new = f"<!-- {line} -->\n\n{done.stdout.strip()}{where}\n\n<!-- end -->"
+        rewrite(options.page, page.replace(old, new))
+        entries = sorted((versions(options.journal) | {line: current}).items())
+        rewrite(options.journal, "".join(f"{made} {part}\n" for part, made in entries))
+    return False
+
+
+def side_by_side(work, lines):
+    """Give each thread a core, which the scripts that it starts inherit."""
+    free = queue.SimpleQueue()
+    for core in CORES:
+        free.put({core})
+    with ThreadPoolExecutor(
+        len(CORES), initializer=lambda: os.sched_setaffinity(0, free.get())
+    ) as pool:
+        return list(pool.map(work, lines))
 
 
 def main():
@@ -59,35 +120,23 @@ def main():
     parser.add_argument("page", type=Path)
     parser.add_argument("data", type=Path)
     parser.add_argument("only", nargs="*", help="names of scripts, without .py, to run in any case")
-    parser.add_argument("--journal", type=Path, default=ROOT / "build" / "figures.txt")
+    parser.add_argument("--journal", type=Path, default=ROOT / "benchmarks" / "journal.txt")
     options = parser.parse_args()
-    lines = PART.findall(options.page.read_text("utf-8"))
-    names = {line: Path(line.split()[1]).stem for line in lines}
+    names = {line: script_of(line).stem for line in PART.findall(options.page.read_text("utf-8"))}
     if unknown := set(options.only) - set(names.values()):
         parser.error(f"{options.page} names no {', '.join(sorted(unknown))}")
     if not options.data.is_dir():
         parser.error(f"{options.data} is no folder. docs/benchmarks.md says what it must hold")
-    failed, current = [], version()
-    options.journal.parent.mkdir(exist_ok=True)
-    options.journal.touch()
-    for line in (line for line in lines if names[line] in (options.only or names.values())):
-        entry = f"{current} {line}\n"
-        is_made = entry in options.journal.read_text("utf-8") and not options.only
-        print(line, "(made already)" * is_made, flush=True)
-        if is_made:
-            continue
-        if (done := run(line, options.data.resolve())).returncode:
-            failed += [names[line]] * (done.returncode != NOT_HERE)
-            continue
-        page = options.page.read_text("utf-8")
-        old = next(part[0] for part in PART.finditer(page) if part[1] == line)
-        where = f"\n\n*On {processor()}.*" if " benchmarks/" in line else ""
-        new = f"<!-- {line} -->\n\n{done.stdout.strip()}{where}\n\n<!-- end -->"
-        (beside := options.page.with_suffix(".part")).write_text(page.replace(old, new), "utf-8")
-        beside.replace(options.page)
-        with options.journal.open("a", encoding="utf-8") as journal:
-            journal.write(entry)
-    if failed:
+    made = versions(options.journal)
+    due = [line for line in names if names[line] in options.only]
+    due = due or [line for line in names if made.get(line) != version(line)]
+    print(f"Making {len(due)} of {len(names)} parts.", flush=True)
+    alone, others = (
+        [line for line in due if (names[line] in ALONE) == is_alone] for is_alone in (True, False)
+    )
+    work = functools.partial(make, options=options)
+    outcomes = zip([*others, *alone], [*side_by_side(work, others), *map(work, alone)], strict=True)
+    if failed := [names[line] for line, has_failed in outcomes if has_failed]:
         raise SystemExit(f"Left as they were: {', '.join(failed)}.")
 
 

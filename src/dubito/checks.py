@@ -18,7 +18,7 @@ class Check(Registered):
     """A check holds what was measured, the verdict, and what it means in plain words.
 
     >>> print(Check("coverage", 0.88, "warn", "95% intervals held 88% of 412 unseen rows."))
-    warn  95% intervals held 88% of 412 unseen rows.
+    warn  95% intervals held 88% of 412 unseen rows. [coverage]
     """
 
     name: str
@@ -35,7 +35,8 @@ class Check(Registered):
         return replace(self, advice=f"Output {index}: {self.advice}")
 
     def __str__(self) -> str:
-        return f"{self.verdict:<5} {self.advice}"
+        """Show a doubt with its name, under which the manual explains it."""
+        return f"{self.verdict:<5} {self.advice}" + f" [{self.name}]" * (self.verdict != "ok")
 
 
 def judge(

@@ -133,6 +133,7 @@ def fitted(problem: Problem, method: Method, run: Run) -> Posterior:
             latest = posterior.familiarity
             posterior = replace(posterior, familiarity=latest.after(earlier) if latest else earlier)
         if problem.validation is not None:
+            checks += fit_checks.validation_is_unseen(problem)
             checks += _on_validation_rows(problem, posterior, method.remedy)
     observations = problem.observations if posterior.draws.log_noise.numel() else 0
     return replace(posterior, checks=worst_of_each(checks), point=None, observations=observations)

@@ -340,13 +340,20 @@ def fingerprint(array):
     return listed(values.size, np.linalg.norm(values), values[0], values[-1])
 
 
+def described(posterior):
+    """Return the stored settings and checks, in the layout in which their answers were frozen.
+
+    A stored setting that is no longer the default is printed, where it was left out.
+    """
+    checks = (f"{check.verdict:<5} {check.advice}" for check in posterior.checks)
+    return [*db.Posterior._heading(posterior), *checks]
+
+
 def answers(posterior, name):
     """Return all that a posterior shows in public, apart into inexact numbers and the rest."""
     numbers = {f"estimate {key}": listed(value) for key, value in posterior.estimates.items()}
     facts = {
-        # The last line is advice that the current release words, and no part of the file.
-        # A stored setting that is no longer the default is printed, where it was left out.
-        "repr": repr(posterior).replace(", prior_sd=1.0)", ")").splitlines()[:-1],
+        "repr": [line.replace(", prior_sd=1.0)", ")") for line in described(posterior)],
         "checks": [[c.name, repr(float(c.value)), c.verdict] for c in posterior.checks],
     }
     with new_inputs(name) as inputs:

@@ -263,19 +263,23 @@ def evaluate(
     from dubito.cli import printing
     from dubito.tables.encoding.notices import about_missing_targets
 
-    posterior, rows = files.table_model(model, device), 0
+    posterior, rows, strange, observed = files.table_model(model, device), 0, 0, []
     encoding = posterior.encoding
     with posterior.opened(data, flags.options()) as tables:
         for table in map(encoding.matched, tables):
             rows += len(table)
-            encoding.values(labelled := encoding.labelled(table))
-            encoding.observations(labelled)
+            if len(labelled := encoding.labelled(table)):
+                values = encoding.values(labelled)
+                strange += int(encoding.unfamiliar(values, posterior.placement.dtype).sum())
+                observed.append(encoding.observations(labelled))
         with printing.warnings_as_notes():
             summary, scored = posterior.summary_scores(tables)
     printing.notes([*table.notices, *about_missing_targets(rows, scored, table, encoding.outcome)])
+    if strange:
+        printing.note(f"{strange:,} of {scored:,} rows are unfamiliar: unlike the training rows.")
     printing.doubts(posterior.checks)
     if json:
         print(dumps(summary))
     else:
         title = f"Scores on {scored:,} rows of {table.name}"
-        printing.scores(title, summary)
+        printing.scores(title, summary, observed)

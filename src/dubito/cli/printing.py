@@ -10,6 +10,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
+import torch
+
 from dubito.checks import Check
 from dubito.errors import TrustWarning
 from dubito.network.kernel import library
@@ -24,7 +26,7 @@ from dubito.tables.encoding import (
     NumberFeature,
     NumberOutcome,
 )
-from dubito.tables.encoding.observations import censored
+from dubito.tables.encoding.observations import Observations, censored
 from dubito.tables.posterior import TablePosterior
 from dubito.tables.table import Table, listed, quoted
 
@@ -38,6 +40,7 @@ _TITLES = {
     "later": "Scores on {:,} later rows, each predicted from earlier ones",
     "new groups": "Scores on {:,} rows, each predicted without having seen its group",
 }
+_KNOWN = {"later": "times", "new groups": "groups"}
 _MEANINGS = {
     "nll": "negative log-likelihood; lower is better",
     "rmse": "typical error, in the target's units",
@@ -121,7 +124,9 @@ def fit_as_text(model: TablePosterior) -> None:
     first = model.scored_on if model.other_scores else "model"
     _score_table(f"\n{title}", {first: model.scores, "guessing": guessed, **model.other_scores})
     if "shuffled" in model.other_scores:
-        print("  Shuffled scores hold only for rows from the times and groups in this table.")
+        kinds = {model.scored_on, *model.other_scores}
+        known = " and ".join(word for kind, word in _KNOWN.items() if kind in kinds)
+        print(f"  Shuffled scores hold only for rows from the {known} in this table.")
     checks(model.checks)
 
 
@@ -135,8 +140,16 @@ def fit_as_json(model: TablePosterior) -> None:
     doubts(model.checks)
 
 
-def scores(title: str, values: Mapping[str, float]) -> None:
-    _score_table(title, {"model": values})
+def scores(title: str, values: Mapping[str, float], observed: Sequence[Observations]) -> None:
+    """Print the scores of these rows, beside those of guessing."""
+    first, targets = observed[0], torch.cat([part.targets for part in observed])
+    rows = {"target": targets.double(), "column": torch.zeros(len(targets))}
+    if first.weights is not None:
+        rows["weight"] = torch.cat([part.weights for part in observed if part.weights is not None])
+    if "accuracy" in values:
+        rows["correct"] = rows["column"]
+    guessed = guessing.scores(rows) if first.censored is None else {}
+    _score_table(title, {"model": values, "guessing": guessed})
 
 
 def _score_table(title: str, columns: Mapping[str, Mapping[str, float]]) -> None:

@@ -81,7 +81,8 @@ class Comparison:
     def __repr__(self) -> str:
         available = self.entries[0].scores
         shown = [name for name in ("rmse", "coverage", "accuracy", "ece") if name in available]
-        rows = [["method", "nll", "behind the best", *shown, "seconds", ""]]
+        is_timed = any(entry.seconds for entry in self.entries)
+        rows = [["method", "nll", "behind the best ± s.e.", *shown, "seconds" * is_timed, ""]]
         for rank, entry in enumerate(self.entries):
             behind = f"{entry.behind:.3f} ± {entry.standard_error:.3f}" + " (tie)" * entry.is_tied
             doubts = ", ".join(check.name for check in entry.doubts)

@@ -3,8 +3,10 @@
 import math
 
 from dubito.checks import Check, judge, roughly
+from dubito.data import overlap
 from dubito.diagnostics.quality import DRAWS, error_ratio, has_classes
 from dubito.inference import Problem
+from dubito.inference.examination import SAMPLE_ROWS
 from dubito.posterior import Draws, NetworkPosterior
 from dubito.predictive import Predictive
 
@@ -16,6 +18,8 @@ _LARGE_TARGETS, _UNLEARNED_IF_LARGE = 20, 0.5
 _MIN_KEPT_IN_TRAINING, _LITTLE_GAIN = 0.7, 0.9
 #: A model that misses less than this share of the variance has probably fitted the noise too.
 _MEMORISED = 0.005
+#: From so many weights for each target on, a model may know its rows by heart.
+VERY_FLEXIBLE = 0.5
 MEMORISED_ADVICE = (
     "The model can fit its rows by heart, so its noise is a guess. Give validation data."
 )
@@ -64,12 +68,31 @@ def kept_quality(before: Problem, after: Draws) -> list[Check]:
     return [judge("quality", kept, finding, remedy, warn=True)]
 
 
+def target_count(problem: Problem) -> int:
+    return problem.rows * problem.sample[0].targets[0].numel()
+
+
+def validation_is_unseen(problem: Problem) -> list[Check]:
+    """Warn if the validation rows are training rows and would flatter the model."""
+    weights = sum(parameter.numel() for parameter in problem.network.module.parameters())
+    # One graph for both is an easy slip, where only a mask tells the rows apart.
+    if weights < VERY_FLEXIBLE * target_count(problem) and problem.sample[0].divisible:
+        return []
+    is_sample_enough = problem.max_rows or sum(b.rows for b in problem.sample) == problem.rows
+    training = problem.sample if is_sample_enough else problem.data.chunks(SAMPLE_ROWS)
+    if (share := overlap.copied_share(training, problem.validation_sample)) < 1 / 2:
+        return []
+    finding = f"Of the validation rows that were compared, {share:.0%} are training rows."
+    remedy = "They flatter the model, so the tuning and the checks are wrong. Give unseen rows."
+    return [judge("validation", share, finding, remedy, warn=True)]
+
+
 def memorisation(problem: Problem, draws: Draws) -> list[Check]:
     """Warn if a regression has fitted its rows by heart, or else return nothing.
 
     This is for methods that stay near the model's weights.
     """
-    targets = problem.rows * problem.sample[0].targets[0].numel()
+    targets = target_count(problem)
     if problem.validation_sample or not draws.log_noise.numel() or draws.weights.shape[1] < targets:
         return []
     ratio = error_ratio(problem, draws[-DRAWS:], problem.sample)
@@ -91,5 +114,7 @@ def _against_a_constant(
     sizes = [b.targets.double().square().mean().sqrt().item() for b in problem.sample]
     if not has_classes(problem) and max(sizes) > _LARGE_TARGETS:
         limit = limit_if_large
-    finding = f"The error on training rows is {roughly(ratio)} times that of a constant prediction."
+    error = "error" if has_classes(problem) else "squared error"
+    finding = f"The {error} on training rows is {roughly(ratio)} times "
+    finding += "that of a constant prediction."
     return [judge("fit", ratio, finding, remedy, warn=ratio > limit)]

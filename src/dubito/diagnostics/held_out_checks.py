@@ -14,6 +14,8 @@ from dubito.predictive.scores import COVERAGE_LEVEL
 
 #: Smaller misses, in probability or in nats, are not worth a warning however many rows prove them.
 _SLACK, _NLL_SLACK = 0.02, 0.05
+#: The coverage of a part of the rows may fall short by this.
+_EVEN_SLACK = 0.05
 #: A miss must also exceed so many standard errors, so that chance alone rarely warns.
 _STANDARD_ERRORS = 2.5
 #: With fewer values than these, a mean, a width or an error over rows is too noisy to judge.
@@ -26,7 +28,15 @@ _MAX_ROW_GAIN = 1.0
 _MAX_PAIRED = 3000
 #: So many outputs are each listed. Of more, only the first ones that draw a doubt are.
 MAX_OUTPUTS = 8
-NAMES = ("skill", "coverage", "calibration", "width", "point_estimate", "linear_baseline")
+NAMES = (
+    "skill",
+    "coverage",
+    "evenness",
+    "calibration",
+    "width",
+    "point_estimate",
+    "linear_baseline",
+)
 
 
 class Baselines(NamedTuple):
@@ -42,6 +52,7 @@ def of(values: Pointwise, baselines: Baselines | None, remedy: str) -> list[Chec
     values = resampled(values)
     columns = guessing.by_column(values) if "covered" in values else {}
     checks = [*skill(values), calibration(values, remedy), *width(values)]
+    checks += evenness(values) if len(columns) == 1 else []
     if len(columns) > 1:
         # With more outputs a miss must be larger, so that chance warns no more often in all.
         errors = -NormalDist().inv_cdf(NormalDist().cdf(-_STANDARD_ERRORS) / len(columns))
@@ -49,7 +60,12 @@ def of(values: Pointwise, baselines: Baselines | None, remedy: str) -> list[Chec
         each = [
             check.of_output(output)
             for output, part in parts.items()
-            for check in (*skill(part), calibration(part, remedy, errors), *width(part))
+            for check in (
+                *skill(part),
+                calibration(part, remedy, errors),
+                *width(part),
+                *evenness(part, errors),
+            )
         ]
         doubts = [check for check in each if check.verdict != "ok"]
         checks = each if len(columns) <= MAX_OUTPUTS else [*doubts[:MAX_OUTPUTS], *checks]
@@ -184,10 +200,32 @@ def calibration(values: Pointwise, remedy: str, errors: float = _STANDARD_ERRORS
         )
     gap = scores.calibration_error(confidence, values["correct"]).item()
     finding = f"Confidence was off by {gap:.1%} on {count:,} unseen labels; "
-    finding += f"chance alone gives {by_chance.mean():.1%}."
+    limit = _SLACK + by_chance.quantile(0.99).item()
+    finding += f"chance alone gives {by_chance.mean():.1%}, and up to {limit:.1%} passes."
+    # Conformal calibration, which is the default, leaves the probabilities as they are.
+    remedy = remedy.replace("db.calibrate", 'db.calibrate with method="temperature"')
     remedy = f"The probabilities cannot be taken at face value. {remedy}"
-    warn = gap > _SLACK + by_chance.quantile(0.99).item()
-    return judge("calibration", gap, finding, remedy, warn=warn)
+    return judge("calibration", gap, finding, remedy, warn=gap > limit)
+
+
+def evenness(values: Pointwise, errors: float = _STANDARD_ERRORS) -> list[Check]:
+    """Warn if the intervals hold on average, but not for the highest or the lowest predictions."""
+    count, covered = len(values["covered"]) // 5, values["covered"]
+    if count < _MIN_ROWS or "censored" in values or calibration(values, "").verdict != "ok":
+        return []
+    order = values["mean"].argsort(stable=True)
+    ends = {"lowest": order[:count], "highest": order[-count:]}
+    end, rows = min(ends.items(), key=lambda pair: covered[pair[1]].mean())
+    coverage, least = covered[rows].mean().item(), COVERAGE_LEVEL - _EVEN_SLACK
+    error = math.sqrt(least * (1 - least) / count)
+    if coverage >= least - errors * max(error, standard_error(covered[rows], values["row"][rows])):
+        return []
+    finding = f"For the {end} fifth of the predictions, 95% intervals held only {coverage:.0%}."
+    remedy = (
+        "The noise is larger there than the model allows. Predict the target's logarithm, or "
+        'give a network a second output and likelihood="heteroscedastic".'
+    )
+    return [judge("evenness", coverage, finding, remedy, warn=True)]
 
 
 def width(values: Pointwise) -> list[Check]:

@@ -2,7 +2,6 @@
 
 import glob
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 
@@ -25,6 +24,7 @@ from dubito.inference import (
     recompute_batch_norm,
 )
 from dubito.methods.base import Method
+from dubito.methods.noise import mended
 from dubito.methods.vi.elbo import antithetic_noise
 from dubito.posterior import Draws, LowRankGaussian, NetworkPosterior
 from dubito.priors import Normal, PriorChoice
@@ -118,9 +118,13 @@ class IVON(Method):
                 break
             posterior = self.around(problem, start, (factor := factor / 2) * sd, run)
         posterior = quality.with_noise_from_validation(problem, posterior)
-        checks = self.checks_of(replace(problem, starts=start), posterior, factor)
-        checks = (*checks, *fit_checks.kept_quality(problem, start))
-        return replace(posterior, prior=prior, engine=trainer.gradients.engine(1), checks=checks)
+        checks = (
+            self.spread(replace(problem, starts=start), posterior, factor),
+            *fit_checks.kept_quality(problem, start),
+        )
+        engine = trainer.gradients.engine(1)
+        posterior = replace(posterior, prior=prior, engine=engine, checks=checks)
+        return mended(replace(problem, starts=problem.with_fitted_noise(start)), posterior, run)
 
     def around(self, problem: Problem, mean: Draws, sd: Tensor, run: Run) -> NetworkPosterior:
         """Return the posterior N(mean, sd²), with BatchNorm statistics for each draw."""
@@ -131,17 +135,14 @@ class IVON(Method):
         representation = LowRankGaussian(gaussian)
         return self._posterior(problem, draws, "loop", point=mean, representation=representation)
 
-    def checks_of(
-        self, problem: Problem, posterior: NetworkPosterior, factor: float = 1
-    ) -> Sequence[Check]:
+    def spread(self, problem: Problem, posterior: NetworkPosterior, factor: float = 1) -> Check:
         """Check the spread around the problem's start, whose sds were multiplied by `factor`."""
         skill = quality.SkillScore(problem)
         kept = skill.kept(posterior)
         opening = "Around its mean," if factor == 1 else f"With its sds divided by {1 / factor:g},"
         remedy = "The posterior is too wide. Raise ess."
         finding = f"{opening} {skill.finding(kept)}."
-        check = judge("spread", kept, finding, remedy, warn=kept < quality.MIN_KEPT)
-        return check, *fit_checks.memorisation(problem, posterior.draws)
+        return judge("spread", kept, finding, remedy, warn=kept < quality.MIN_KEPT)
 
     def _count(self, problem: Problem) -> int:
         return self.draws or min(1000, max(32, 2**16 // problem.network.layout.size * 2))

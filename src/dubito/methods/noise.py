@@ -16,9 +16,10 @@ from torch import Tensor
 
 from dubito.algorithms.adam import Adam, cosine_decay
 from dubito.checks import Check, judge
-from dubito.data import Batch, Data, overlap
+from dubito.data import Batch, Data
 from dubito.data.sources import DEFAULT_BATCH_SIZE
 from dubito.diagnostics import fit_checks, quality
+from dubito.diagnostics.fit_checks import VERY_FLEXIBLE
 from dubito.errors import InputError
 from dubito.inference import Problem, Target
 from dubito.inference.examination import SAMPLE_ROWS
@@ -33,8 +34,7 @@ from dubito.priors import Normal
 from dubito.runtime import Run
 
 #: From so many weights for each target, the residuals flatter the model, and copies are made.
-#: From the second number on it may know its rows by heart, so that nothing else will do.
-_FLEXIBLE, _VERY_FLEXIBLE = 0.1, 0.5
+_FLEXIBLE = 0.1
 #: A copy leaves out one row in so many. Up to as many are made, until so many rows were left out.
 _STRIDE, _ENOUGH_ROWS = 4, 300
 #: A copy makes at most so many steps at each of these rates, and is scored at so many of them.
@@ -51,6 +51,8 @@ _MIN_DISPERSION = 0.5
 _STANDARD_ERRORS = 2
 #: A copy that misses less than this share of the variance is near enough to any model.
 _NEARLY_ALL = 0.005
+#: A noise that was inferred stands, unless the error on unseen rows is so many times as large.
+_CONTRADICTED = 2
 _FLAT_PRIOR = Normal(precision=1e-10)
 
 _RowSource = Data | Sequence[Batch]
@@ -82,23 +84,35 @@ def mended(problem: Problem, posterior: NetworkPosterior, run: Run) -> NetworkPo
     return replace(posterior, draws=draws, checks=(*posterior.checks, *checks))
 
 
+def checked(problem: Problem, posterior: NetworkPosterior, run: Run) -> NetworkPosterior:
+    """Mend a noise that was inferred with the weights, if unseen rows clearly contradict it.
+
+    A chain or a family that starts at a model which knows its rows by heart may never leave it.
+    """
+    draws = posterior.draws
+    is_flexible = draws.weights.shape[1] >= VERY_FLEXIBLE * fit_checks.target_count(problem)
+    if not (is_flexible and draws.log_noise.numel()) or problem.region is not None:
+        return posterior
+    problem = replace(problem, starts=problem.with_fitted_noise(draws[-1:]))
+    other = mended(problem, quality.with_noise_from_validation(problem, posterior), run)
+    if (other.draws.log_noise - draws.log_noise).mean(0).max() > math.log(_CONTRADICTED):
+        return other
+    return replace(posterior, checks=(*posterior.checks, *fit_checks.memorisation(problem, draws)))
+
+
 def with_honest_noise(problem: Problem, run: Run, *, may_refuse: bool = True) -> HonestNoise:
     network, likelihood = problem.network, problem.likelihood
-    targets = problem.rows * problem.sample[0].targets[0].numel()
+    targets = fit_checks.target_count(problem)
     size = network.layout.size + sum(network.tensors[name].numel() for name in network.set_aside)
     whole = sum(parameter.numel() for parameter in network.module.parameters())
-    is_very_flexible = whole >= _VERY_FLEXIBLE * targets
+    is_very_flexible = whole >= VERY_FLEXIBLE * targets
     is_open = likelihood.means(6) > 0 and not getattr(likelihood, "noise_sd", None)
     has_floor = hasattr(likelihood, "min_sd")
     if problem.validation is not None:
-        # One graph for both is an easy slip, where only a mask tells the rows apart.
-        may_flatter = is_very_flexible or not problem.sample[0].divisible
-        checks = _seen_before(problem) if may_flatter else []
         if not (is_open and has_floor and problem.validation_sample):
-            return HonestNoise(problem, checks)  # Tuning sets any other noise.
+            return HonestNoise(problem)  # Tuning sets any other noise.
         gaps = _gaps(problem, problem.starts, problem.sample, problem.validation_sample)
-        honest = _raised(problem, gaps, "the model")
-        return HonestNoise(honest.problem, [*checks, *honest.checks])
+        return _raised(problem, gaps, "the model")
     if type(likelihood) is Poisson and is_very_flexible:
         return HonestNoise(problem, _underdispersion(problem))
     if not is_open or whole < _FLEXIBLE * targets:
@@ -111,7 +125,7 @@ def with_honest_noise(problem: Problem, run: Run, *, may_refuse: bool = True) ->
     can_copy = size >= _FLEXIBLE * targets and (problem.starts.log_noise.numel() or has_floor)
     if can_copy and (copies := _gaps_of_copies(problem, run)) is not None:
         honest = _raised(problem, copies, "copies trained anew")
-    elif size < _VERY_FLEXIBLE * targets:
+    elif size < VERY_FLEXIBLE * targets:
         honest = HonestNoise(problem)
     elif ratio < _MEMORISED and may_refuse:
         raise InputError(
@@ -121,7 +135,7 @@ def with_honest_noise(problem: Problem, run: Run, *, may_refuse: bool = True) ->
     else:
         return HonestNoise(problem, [doubt])
     # Frozen layers may have seen these rows too, and no copy can forget that.
-    if whole - size >= _VERY_FLEXIBLE * targets and ratio < _MEMORISED:
+    if whole - size >= VERY_FLEXIBLE * targets and ratio < _MEMORISED:
         return honest._replace(checks=[doubt])
     return honest
 
@@ -146,15 +160,6 @@ def _raised(problem: Problem, gaps: Tensor, loser: str) -> HonestNoise:
     finding = f"The noise includes an sd of {sd:.3g}, "
     finding += f"which {loser} lost on {len(gaps):,} unseen rows."
     return HonestNoise(problem, [Check("noise", sd, "ok", finding)], is_raised=True)
-
-
-def _seen_before(problem: Problem) -> list[Check]:
-    """Warn if the validation rows are training rows, or else return nothing."""
-    if (share := overlap.copied_share(problem.sample, problem.validation_sample)) < 1 / 2:
-        return []
-    finding = f"Of the validation rows that were compared, {share:.0%} are training rows."
-    remedy = "They flatter the model, so the tuning and the checks are wrong. Give unseen rows."
-    return [judge("validation", share, finding, remedy, warn=True)]
 
 
 def _underdispersion(problem: Problem) -> list[Check]:

@@ -13,6 +13,7 @@ from dubito.errors import InputError
 from dubito.fitting import fit
 from dubito.inference import Problem, batch_norm, mean_log_likelihood
 from dubito.inference.flat_prior import prior_of_each
+from dubito.methods import noise
 from dubito.methods.base import Method
 from dubito.optim import chain_checks
 from dubito.optim.chain_checks import Readings
@@ -75,8 +76,8 @@ class _Sampled(Method):
         checks += chain_checks.padding(problem, draws)
         checks += convergence.of_chains(problem, draws, 1, least=5, longer=chain_checks.LONGER)
         checks += fit_checks.kept_quality(problem, draws[-quality.DRAWS :])
-        checks += fit_checks.memorisation(problem, draws)
-        return replace(posterior, method=chain.method, checks=tuple(checks), estimates=estimates)
+        posterior = replace(posterior, checks=tuple(checks), estimates=estimates)
+        return replace(noise.checked(problem, posterior, run), method=chain.method)
 
     def _prior(self, problem: Problem) -> PriorChoice:
         """Return the prior that was sampled under, and refuse another."""

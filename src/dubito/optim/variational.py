@@ -13,6 +13,7 @@ from dubito.inference import Problem
 from dubito.likelihoods import Gaussian
 from dubito.methods.base import Method
 from dubito.methods.ivon import IVON
+from dubito.methods.noise import mended
 from dubito.optim import chain_checks
 from dubito.optim.sampled import prior_of_weight_decay
 from dubito.posterior import NetworkPosterior
@@ -60,7 +61,7 @@ class _TrainedGaussian(Method):
             checks.append(Check("squared_error", scale, "ok", finding))
         posterior = self.ivon.around(problem, start, scale * sd, run)
         posterior = quality.with_noise_from_validation(problem, posterior)
-        checks += self.ivon.checks_of(problem, posterior)
+        checks.append(self.ivon.spread(problem, posterior))
         checks += chain_checks.rows(problem, self.rows) if self.rows else []
         prior = prior_of_weight_decay({n: self.precisions[n] / scale**2 for n in layout.shapes})
-        return replace(posterior, prior=prior, checks=tuple(checks))
+        return mended(problem, replace(posterior, prior=prior, checks=tuple(checks)), run)

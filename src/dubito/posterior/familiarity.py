@@ -38,6 +38,9 @@ class Familiarity(Registered):
     Earlier ones are noise unless they stand out, so every site but the last adds its excess over
     a threshold. For a classifier, the novelty also adds the normal score of the entropy.
 
+    The distance, by which predictions widen, is that sum without the entropy. A classifier's is the
+    mean score of the later half of its sites: a change that has faded by then does it no harm.
+
     Attributes:
         typical: The mean D at each site.
         centres, spreads: What standardises each site's score, then the distance, then the novelty.
@@ -78,11 +81,13 @@ class Familiarity(Registered):
         """Return the same from the squared distances `(rows, sites)` and the log entropies."""
         centres, spreads = squares.new_tensor(self.centres), squares.new_tensor(self.spreads)
         z = ((1 + squares / squares.new_tensor(self.typical)).log() - centres[:-2]) / spreads[:-2]
-        distance = z[:, -1]
+        novelty = z[:, -1]
         if len(self.sites) > 1:
             excess = (z[:, :-1] - _EXCESS_FROM).clamp_min(0).sum(1)
-            distance = distance + z[:, -2] / 2 + _EXCESS_WEIGHT * excess
-        novelty = distance = distance.where(distance < _MAX_SCORE, _MAX_SCORE)
+            novelty = novelty + z[:, -2] / 2 + _EXCESS_WEIGHT * excess
+        is_classifier = self.sites[-1].is_normalised
+        distance = z[:, len(self.sites) // 2 :].mean(1) if is_classifier else novelty
+        distance, novelty = (t.where(t < _MAX_SCORE, _MAX_SCORE) for t in (distance, novelty))
         if entropies is not None:
             knots = squares.new_tensor(self.knots)
             passed = ((entropies[:, None] - knots[:-1]) / (knots[1:] - knots[:-1])).clamp(0, 1)

@@ -28,6 +28,7 @@ _UNSETTLED = "The search through the possible models had not settled."
 _PLAIN = {
     "skill": "It predicts no better than guessing.",
     "coverage": "Its ranges are too narrow: the truth falls outside them too often.",
+    "evenness": "Its ranges are too narrow for the highest or the lowest predictions.",
     "calibration": "The chances that it states cannot be taken at face value.",
     "width": "Its ranges are far wider than they need be.",
     "point_estimate": "It predicts worse than the plain network that it started from.",
@@ -39,7 +40,7 @@ _PLAIN = {
     "ess": _UNSETTLED,
     "agreement": _UNSETTLED,
 }
-_ALREADY_PLAIN = ("few", "leak", "range", "weights")
+_ALREADY_PLAIN = ("few", "leak", "range")
 
 
 class Gains(NamedTuple):
@@ -71,6 +72,7 @@ class Headline(NamedTuple):
         in_chances: How the model's whole distribution compares with guessing.
         honesty: The coverage, or the calibration error.
         commonest: For classes, the one that guessing picks.
+        median_miss: For numbers, the median size of the error.
     """
 
     output: int
@@ -80,6 +82,7 @@ class Headline(NamedTuple):
     in_chances: Lead
     honesty: float
     commonest: int
+    median_miss: float
     gains: Gains | None
 
     @classmethod
@@ -94,7 +97,8 @@ class Headline(NamedTuple):
         gain = (guessed[main] - values[main]) / unit * (-1 if is_classes else 1)
         leads = (_lead(each, values["row"]) for each in (gain, guessed[whole] - values[whole]))
         commonest = int(values["target"].long().bincount().argmax()) if is_classes else 0
-        return cls(output, score, guess, *leads, honesty, commonest, _gains(values))  # type: ignore[call-arg,arg-type]
+        miss = 0.0 if is_classes else values[main].median().sqrt().item()
+        return cls(output, score, guess, *leads, honesty, commonest, miss, _gains(values))  # type: ignore[call-arg,arg-type]
 
     @property
     def has_skill(self) -> bool:

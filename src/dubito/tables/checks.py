@@ -11,7 +11,6 @@ from dubito.checks import Check, judge, roughly
 from dubito.diagnostics import held_out_checks
 from dubito.predictive import Pointwise
 from dubito.tables.encoding import CategoryFeature, ClassOutcome, Encoding, Outcome
-from dubito.tables.limits import MIN_ROWS
 from dubito.tables.table import Table, listed, quoted
 
 #: A total may be off by this factor, and this share of new targets may leave a guessed range.
@@ -45,14 +44,6 @@ def total(unseen: Pointwise) -> list[Check]:
     finding = f"The predictions for unseen rows add up to {roughly(ratio)} times their targets."
     remedy = "Use their intervals, and not their sum."
     return [judge("total", ratio, finding, remedy, warn=True)]
-
-
-def weights(given: Tensor | None) -> list[Check]:
-    """Warn if the rows together count as too few to learn from, or return no check."""
-    if given is None or (rows := given.sum().item()) >= MIN_ROWS:
-        return []
-    finding = f"The weights add up to {rows:.3g}, so the table counts as only so many rows."
-    return [judge("weights", rows, finding, "Divide them by their mean.", warn=True)]
 
 
 def range_of(outcome: Outcome, table: Table) -> list[Check]:

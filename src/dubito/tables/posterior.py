@@ -35,12 +35,13 @@ from dubito.tables.encoding.terms import is_missing
 from dubito.tables.io.reading import DEFAULT_OPTIONS, opened, read_table
 from dubito.tables.questions import Questions
 from dubito.tables.recognition import RowFilter, is_training_table
-from dubito.tables.table import ReadOptions, Table, quoted
+from dubito.tables.table import ReadOptions, Table, listed, quoted
 
 #: A history holds at most so many numbers.
 _HISTORY_VALUES = 2**19
 #: Up to so many rows, and so many for each input, what looks like noise may be detail.
 _SPARSE_ROWS, _ROWS_AN_INPUT = 400, 30
+_HELD_OUT = {"shuffled": "shuffled rows", "later": "later rows", "new groups": "new groups"}
 
 
 class RowSample(NamedTuple):
@@ -136,6 +137,16 @@ class TablePosterior(DerivedPosterior):
     def __getstate__(self) -> dict[str, Any]:
         """Leave out of a pickle what a file leaves out, which holds parts of training rows."""
         return vars(self) | {"notices": (), "held_out": None}
+
+    def _heading(self) -> list[str]:
+        """Speak of the table, since the network and its prior were not the user's choice."""
+        rows = f", fitted to {self.training_rows:,} rows" if self.training_rows else ""
+        lines = [f"Model of {quoted(self.encoding.outcome.name)}{rows}"]
+        lines.append(f"inputs: {listed(self.encoding.names, 8)}")
+        for kind, values in {self.scored_on: self.scores, **self.other_scores}.items():
+            figures = ", ".join(f"{name} {float(f'{v:.4g}'):,g}" for name, v in values.items())
+            lines += [f"scores on {_HELD_OUT[kind]}: {figures}"] * bool(values)
+        return [*lines, *(f"note: {notice}" for notice in self.notices)]
 
     @property
     def classes(self) -> list[str] | None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dubito.errors import InputError
 from dubito.runtime import require_memory
-from dubito.tables import kinds
+from dubito.tables import kinds, weighting
 from dubito.tables.encoding import (
     CategoryFeature,
     ClassOutcome,
@@ -32,10 +32,6 @@ from dubito.tables.structure import copies, terms, timing
 from dubito.tables.structure.copies import Codes
 from dubito.tables.structure.discovery import RowDependence, StructureSearch
 from dubito.tables.table import Table, listed, quoted
-
-#: A mean weight that is off by more than this factor draws a notice.
-_USUAL_WEIGHT = 1.5
-_WAY_OUT = "--independent turns this off."
 
 
 @dataclass(frozen=True)
@@ -125,6 +121,7 @@ def prepare(table: Table, target: str, roles: Roles) -> Prepared:
         values = encoding.values(distinct)
         observed = encoding.observations(distinct, named.get("exposure"))
         encoding = _keeping_class_shares(encoding, observed, repeats)
+    observed, of_weights = weighting.as_counts(values, observed)
     free = encoding
     encoding = replace(free, outcome=kinds.settled(free, values, observed, roles))
     time, group = (_index(encoding, values, role, named.get(role)) for role in ("time", "group"))
@@ -142,6 +139,7 @@ def prepare(table: Table, target: str, roles: Roles) -> Prepared:
     notices += [
         *said,
         *_about_target(encoding, observed, roles),
+        *of_weights,
         *_about(structure, encoding, named),
     ]
     if structure.names:
@@ -225,7 +223,7 @@ def _with_exposure(encoding: Encoding, table: Table, name: str) -> Encoding:
 
 
 def _about_target(encoding: Encoding, observed: Observations, roles: Roles) -> list[str]:
-    """Return notices of what was guessed of the target, and of weights that claim other rows."""
+    """Return notices of what was guessed of the target."""
     outcome, rows, notices = (
         encoding.outcome,
         len(observed),
@@ -242,14 +240,6 @@ def _about_target(encoding: Encoding, observed: Observations, roles: Roles) -> l
         raise InputError(
             f"{quoted(encoding.event or '')} is false in every row, so no event was seen."
         )
-    if observed.weights is not None:
-        mean = observed.weights.mean().item()
-        if not 1 / _USUAL_WEIGHT <= mean <= _USUAL_WEIGHT:
-            notices.append(
-                f"The weights have a mean of {mean:.3g}, so the {rows:,} rows count as "
-                f"{mean * rows:,.0f}. If they only say which rows matter more, divide them by "
-                "that mean."
-            )
     return notices
 
 
@@ -295,25 +285,27 @@ def _with_labels(encoding: Encoding, table: Table, columns: Sequence[int]) -> En
 def _about(structure: RowDependence, encoding: Encoding, named: dict[str, str]) -> list[str]:
     """Return a notice of each thing that was found, and not given."""
     names, target, notices = encoding.names, quoted(encoding.outcome.name), []
+    others = " and ".join(f"--{role}" for role in ("time", "group") if role in named)
+    way_out = f"--independent{f', in place of {others},' * bool(others)} turns this off."
     if structure.names:
         notices.append(
             f"The numbers in {listed([names[i] for i in structure.names])} are taken as labels, "
-            f"since they seem to name things, and not to measure them. {_WAY_OUT}"
+            f"since they seem to name things, and not to measure them. {way_out}"
         )
     if structure.time is not None and "time" not in named:
         notices.append(
             f"{target} changes over {quoted(names[structure.time])}, which is taken as the time, "
-            f"as with --time. {_WAY_OUT}"
+            f"as with --time. {way_out}"
         )
     if structure.group is not None and "group" not in named:
         notices.append(
             f"Rows with one {quoted(names[structure.group])} are alike, so it is taken as their "
-            f"group, as with --group. {_WAY_OUT}"
+            f"group, as with --group. {way_out}"
         )
     if structure.clusters is not None:
         notices.append(
-            f"The rows fall into {structure.clusters.max() + 1:,} clusters of near copies, as "
-            "repeated measurements do, so whole clusters are held out for the scores. If a column "
-            "says whose each row is, give it with --group."
+            f"The rows fall into {structure.clusters.max() + 1:,} clusters with nearly the same "
+            "numbers, as repeated measurements of one thing do. Each cluster is scored as a new "
+            "group. If a column names the person or thing measured, give it with --group."
         )
     return notices

@@ -319,7 +319,6 @@ def _checks(rows: Rows, values: Pointwise, index: Tensor, baseline: Tensor | Non
         *held_out_checks.of(scored, None, remedy),
         *([] if baseline is None else checks.against_a_line(scored, baseline[usual])),
         *checks.total(scored),
-        *checks.weights(rows.observed.weights),
         *checks.outliers(values, rows.lines[index.numpy()], rows.unit),
         *checks.leaks(rows.additive, rows.values, rows.observed.targets),
     ]

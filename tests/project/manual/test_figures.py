@@ -19,7 +19,9 @@ def test_a_second_run_makes_only_the_tables_that_are_missing(tmp_path):
     )
     assert [line for line in page.read_text().split("\n") if line.isalpha()] == ["one", "old"]
 
-    first.write_text("print('again')")
-    second.write_text("print('two')")
-    subprocess.run(command, check=True)
-    assert [line for line in page.read_text().split("\n") if line.isalpha()] == ["one", "two"]
+    page.write_text(page.read_text().replace("\none\n", "\nkept\n"))
+    second.write_text("import helper")
+    for word in ("two", "changed"):
+        (tmp_path / "helper.py").write_text(f"print('{word}')")
+        subprocess.run(command, check=True)
+        assert [line for line in page.read_text().split("\n") if line.isalpha()] == ["kept", word]

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import dubito as db
 from dubito.cli import main
+from dubito.posterior import Outputs
 from dubito.sklearn import BayesianClassifier, BayesianRegressor
 from dubito.tables.encoding import CountOutcome, GradeOutcome
 from dubito.tables.models import recipe
@@ -139,10 +140,9 @@ def test_a_growing_series_gets_no_ceiling():
         assert db.fit_table(frame, name).predict({"t": [170]}).mean.item() > 1.2 * y.max()
 
 
-def test_what_flatters_or_starves_a_fit_is_a_warning(tmp_path):
+def test_what_flatters_a_fit_is_a_warning(tmp_path):
     frame = table("percent")[0]
-    model = db.fit_table(frame.assign(w=1 / 400), "y", method="linear", weight="w")
-    assert [c.name for c in model.checks if c.verdict != "ok"][-1] == "weights"
+    model = db.fit_table(frame, "y", method="linear")
     db.report(
         model, table("percent", seed=1)[0].assign(y=lambda f: f["y"] + 9), tmp_path / "r.html"
     )
@@ -192,6 +192,35 @@ def test_weighted_linear_regression_matches_its_closed_form():
     assert p.aleatoric.numpy() == pytest.approx(peer.scale, rel=0.01)
     assert model.scores_["rmse"] == pytest.approx(math.sqrt(peer.scale), rel=0.01)
     assert "weights have a mean of 2.92" in model.notices_[-1]
+
+
+@pytest.mark.parametrize("mean", [1e-3, 2000])
+def test_weights_that_cannot_be_numbers_of_rows_only_say_which_rows_matter(mean):
+    rng = np.random.default_rng(0)
+    x, weights = rng.normal(size=(200, 2)), rng.integers(1, 9, 200)
+    y, shares = x[:, 0] + rng.normal(size=200), weights / weights.mean()
+    given = weights * 500 if mean > 1 else shares * mean
+    scaled, plain = (BayesianRegressor("linear").fit(x, y, w) for w in (given, shares))
+    assert_close(scaled.predictive(x).epistemic, plain.predictive(x).epistemic, rtol=1e-3, atol=0)
+    assert "divided by that mean" in scaled.notices_[-1]
+
+
+def test_the_large_weights_of_a_tally_are_numbers_of_rows():
+    cases = np.array([3000, 1000, 2000, 2000, 1000, 3000, 400, 3600])
+    tally = {"ward": [*"aabbccdd"], "n": cases, "y": ["no", "yes"] * 4}
+    model = db.fit_table(tally, "y", weight="n", method="logistic")
+    chances = model.predict({"ward": ["b"]}).outputs.softmax(-1)[:, 0, 1]
+    assert chances.std().item() == pytest.approx(math.sqrt(0.25 / 4000), rel=0.15)
+
+
+def test_a_few_wild_draws_do_not_decide_the_sd_of_a_count():
+    outcome = db.fit_table(table("count")[0], "y", task="count", method="linear").encoding.outcome
+    draws = torch.tensor([math.log(4) - outcome.log_rate, math.log(2)]).repeat(120, 2, 1)
+    draws += 0.1 * torch.randn(draws.shape)
+    usual = outcome.predictive(Outputs(draws), None).std
+    assert usual.tolist() == pytest.approx([math.sqrt(4 + 16 / 2)] * 2, rel=0.05)
+    draws[0, 0, 1], draws[0, 1, 0] = -15, 20
+    assert (outcome.predictive(Outputs(draws), None).std < 1.3 * usual).all()
 
 
 def test_whole_weights_in_a_process_are_repeated_rows():

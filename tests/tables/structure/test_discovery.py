@@ -50,6 +50,24 @@ def test_the_season_of_a_counted_time_is_found():
     assert {12} <= periods <= {4, 12, 24}
 
 
+@pytest.mark.parametrize("are_names", [False, True])
+def test_a_heading_does_not_make_names_of_numbers_whose_effect_is_a_line(are_names):
+    rng = np.random.default_rng(0)
+    school, effects = rng.integers(0, 19, 2000), 0.05 * np.arange(19)
+    effects += are_names * rng.normal(size=19)
+    frame = pd.DataFrame({"school": school, "y": effects[school] + rng.normal(size=2000)})
+    assert any("taken as labels" in notice for notice in prepared(frame).notices) == are_names
+
+
+def test_a_number_with_one_value_for_each_time_is_no_group():
+    rng, month = np.random.default_rng(0), np.arange(3000) // 100
+    adverts, shocks = rng.permutation(300)[:30], 0.5 * rng.normal(size=30)
+    y = 0.1 * month + shocks[month] + rng.normal(size=3000)
+    frame = pd.DataFrame({"month": month, "adverts": adverts[month], "y": y})
+    assert found(frame, time="month") == ("month", None)
+    assert not any("taken as labels" in notice for notice in prepared(frame, time="month").notices)
+
+
 def test_whole_numbers_are_names_only_if_neighbours_differ():
     named = visits(0, name=lambda i: 7 * i + 13)
     assert found(named) == (None, "patient")

@@ -14,9 +14,9 @@ from dubito.methods.laplace.method import Laplace
 from dubito.methods.laplace.selection import last_layer
 from dubito.network import Network
 
-#: The spread grows by this factor for each sd of distance beyond the ordinary. More gains under
-#: strong shift, and loses under mild shift; benchmarks/defaults.py has both.
-_WIDENING = 0.2
+#: An sd, and a softmax temperature, grow by these factors for each sd of distance beyond the
+#: ordinary. More gains under strong shift, and loses under mild; benchmarks/defaults.py has both.
+_WIDENING, _CLASS_WIDENING = 0.2, 0.4
 
 
 def with_last_layer_only(network: Network, inputs: Inputs) -> Network:
@@ -40,9 +40,10 @@ def chosen(problem: Problem) -> tuple[Laplace, Check]:
         return method, Check("method", network.layout.size, "ok", finding)
     shapes = network.layout.shapes
     names = list(shapes) if network.set_aside else [*last_layer(network, inputs)]
-    # One temperature for a whole sequence or image would spoil its ordinary parts too.
-    is_class = isinstance(likelihood, Categorical | Bernoulli)
-    widening = 0.0 if is_class and len(quality.output_shape(problem)) > 1 else _WIDENING
+    widening = _WIDENING
+    if isinstance(likelihood, Categorical | Bernoulli):
+        # One temperature for a whole sequence or image would spoil its ordinary parts too.
+        widening = 0.0 if len(quality.output_shape(problem)) > 1 else _CLASS_WIDENING
     widening = widening if problem.prior is None else 0.0
     if not names:
         finding = "No last layer was found, so the Laplace approximation covers all weights."

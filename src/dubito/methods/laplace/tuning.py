@@ -330,6 +330,9 @@ def _keeping_the_fit(
     changes += [f"a softmax temperature of {temperature:.3g}"] * (temperature > 1)
     finding += f", with {' and '.join(changes)}." if changes else "."
     remedy = "The posterior is too wide. Leave the prior to be tuned, or give validation data."
+    if tempers and _growth(model) > _PLAIN_OPTIMISM:
+        finding += " The model knows those rows by heart, so only validation data can show"
+        finding += " whether it is still overconfident."
     check = judge("spread", kept, finding, remedy, warn=kept < MIN_KEPT)
     return Tuned(hyperparameters, temperature, [check])
 

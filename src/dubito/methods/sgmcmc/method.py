@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dubito.checks import Check
-from dubito.diagnostics import convergence, fit_checks
+from dubito.diagnostics import convergence
 from dubito.errors import FitError, InputError
 from dubito.inference import (
     Problem,
@@ -22,6 +22,7 @@ from dubito.inference import (
 )
 from dubito.methods.base import Method
 from dubito.methods.map import MAX_TINY_WEIGHTS, trained_start
+from dubito.methods.noise import checked
 from dubito.methods.sgmcmc.chains import LangevinChains, kernel_density
 from dubito.methods.sgmcmc.temperatures import temperature_check
 from dubito.methods.sgmcmc.tuning import USUAL_MOMENTUM, LangevinTuner
@@ -170,8 +171,7 @@ class SGMCMC(Method):
             raise FitError(f"the chain diverged: its weights became NaN or infinite. {remedy}")
         checks, estimates = self._temperatures(samples, Segments(problem.tensor_sizes()))
         checks += convergence.of_chains(problem, kept, count, least=5)
-        checks += fit_checks.memorisation(problem, kept)
-        return self._posterior(
+        posterior = self._posterior(
             problem,
             kept,
             gradients.engine(count),
@@ -181,6 +181,7 @@ class SGMCMC(Method):
             chains=count,
             point=problem.starts,
         )
+        return checked(problem, posterior, run)
 
     def _plan(self, draws: int, gradients: StochasticGradients) -> _Plan:
         """Choose the lengths. By default, warm-up is a fifth of all the steps."""

@@ -188,7 +188,8 @@ def _movement_check(moments: IterateMoments, scale: float) -> Check:
     """Check that the snapshots differ enough to give any spread."""
     spread = (moments.squares.sum() / moments.count).sqrt()
     ratio = (spread / moments.mean.norm().clamp_min(1e-30)).item()
-    finding = f"The snapshots vary by {ratio:.2%} of the weights' size, and the scale is {scale:g}."
+    finding = f"The snapshots vary by {ratio:.2%} of the weights' size. "
+    finding += f"Their covariance is multiplied by {scale:g}."
     remedy = "So the epistemic part is near zero. Use a higher, constant rate, or smaller batches."
     return judge("movement", ratio, finding, remedy, warn=ratio < _MIN_MOVEMENT)
 

@@ -6,11 +6,12 @@ from typing import Literal
 
 from dubito.algorithms import families
 from dubito.checks import judge
-from dubito.diagnostics import fit_checks, quality
+from dubito.diagnostics import quality
 from dubito.errors import InputError
 from dubito.inference import Problem, StochasticGradients, Target, default_steps, learned_prior
 from dubito.methods.base import Method
 from dubito.methods.map import trained_start
+from dubito.methods.noise import checked
 from dubito.methods.vi import elbo
 from dubito.methods.vi.elbo import ELBOOptimiser
 from dubito.posterior import Empirical, LowRankGaussian, NetworkPosterior
@@ -96,8 +97,7 @@ class VI(Method):
             "It underfits. Leave prior and kl_weight to be tuned, or lower kl_weight.",
             warn=kept < 0.4,
         )
-        checks = (check, *posterior.checks, *fit_checks.memorisation(problem, posterior.draws))
-        return replace(posterior, checks=checks)
+        return checked(problem, replace(posterior, checks=(check, *posterior.checks)), run)
 
     def _fit_once(self, problem: Problem, weight: float, draws: int, run: Run) -> NetworkPosterior:
         """Fit the family at one KL weight."""

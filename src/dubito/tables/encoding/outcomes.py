@@ -322,9 +322,22 @@ class CountOutcome(Quantity):
 
     def predictive(self, outputs: Outputs, likelihood: Any) -> Predictive:
         log_means, log_sizes = outputs.draws.double().chunk(2, -1)
-        limit = _plausible(log_means) + exact_constant(math.log(_MAX_OVERSHOOT), log_means)
-        log_means = log_means.minimum(limit) + exact_constant(self.log_rate, log_means)
+        overshoot = exact_constant(math.log(_MAX_OVERSHOOT), log_means)
+        for _ in range(3):  # A very wild draw loosens the first limits itself.
+            log_means = log_means.minimum(_plausible(log_means) + overshoot)
+        log_means = log_means + exact_constant(self.log_rate, log_means)
+        log_sizes = log_sizes.maximum(self._least_log_size(log_means, log_sizes))
         return Predictive(torch.cat([log_means, log_sizes], -1), _OfOneColumn(self))
+
+    def _least_log_size(self, log_means: Tensor, log_sizes: Tensor) -> Tensor:
+        """Return a floor for the few draws whose tiny r would swamp the others' variance.
+
+        Counts up to M with a mean of μ have a variance below μM, so r is above μ/M. Counts may
+        outgrow the training rows', so an r near that of the other draws always stands.
+        """
+        log_largest = exact_constant(math.log(max(1, self.extremes[1])), log_means)
+        usual = log_sizes.mean(0) - exact_constant(math.log(_MAX_OVERSHOOT), log_means)
+        return (log_means - log_largest).minimum(usual)
 
     def distribution(self, outputs: Tensor) -> Distribution:
         parts: Any = self.likelihood.distribution(outputs)

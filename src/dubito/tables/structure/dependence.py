@@ -107,6 +107,22 @@ def without_means(residuals: Array, codes: Codes) -> Array:
     return residuals - means[codes]
 
 
+def is_straight(residuals: Array, numbers: Array) -> bool:
+    """Tell whether the numbers have an effect beyond chance, and a straight line leaves none of it.
+
+    The residuals must come from a fit without this column.
+    """
+    if np.isnan(numbers).any():
+        return False
+    line = (numbers - numbers.mean()) / numbers.std()
+    errors = standardised(residuals)
+    correlations = line @ errors / len(line)
+    is_clear = abs(correlations).max() * math.sqrt(len(line)) > _MIN_Z_SCORE
+    return bool(is_clear) and not correlation_within(
+        errors - np.outer(line, correlations), codes_of([numbers])
+    )
+
+
 def names_groups(residuals: Array, numbers: Array) -> float:
     """Return `correlation_within` for whole numbers that are names, and 0 for a quantity.
 

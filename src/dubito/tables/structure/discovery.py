@@ -84,7 +84,11 @@ class StructureSearch:
             return RowDependence()
         headed = [i for i in names if self._is_headed(i, _OF_PEOPLE, _OF_THINGS)]
         residuals = self._residuals(omitted := [*times, *echoes, *many, *headed])
-        names = headed + self._names(residuals, omitted, [i for i in names if i not in headed])
+        names = [i for i in names if i not in headed]
+        if measures := [i for i in headed if dependence.is_straight(residuals, columns[:, i])]:
+            headed = [i for i in headed if i not in measures]
+            residuals = self._residuals(omitted := [i for i in omitted if i not in measures])
+        names = headed + self._names(residuals, omitted, names)
         candidates = [*many, *filter(self._may_be_group, names)]
         groups = self._groups(residuals, candidates)
         structure, series = (
@@ -99,6 +103,7 @@ class StructureSearch:
             structure = tried if tried.time is not None or not structure.seasons else structure
             if structure.time is not None:
                 # A label of a period, such as a week's name, has no effect beside the drift.
+                candidates = [i for i in candidates if not self._follows(i, candidate)]
                 groups, residuals = self._groups(rest, candidates), rest
                 break
         group = next(iter(groups), None) if group is None else group
@@ -149,6 +154,12 @@ class StructureSearch:
         suspects = self._ranked(residuals, [i for i in columns if is_rough(residuals, i)])
         # A quantity's straight line hides how smooth its effect is, so each suspect gets a refit.
         return [i for i in suspects[:_MAX_NAMES] if is_rough(self._residuals([*omitted, i]), i)]
+
+    def _follows(self, column: int, time: int) -> bool:
+        """Tell whether rows share their times, and a column has one value for each time."""
+        times = self._codes(time)
+        is_shared = 2 * (times.max() + 1) <= len(times)
+        return bool(is_shared and codes_of([times, self._codes(column)]).max() == times.max())
 
     def _codes(self, column: int) -> Codes:
         return codes_of([self.values[:, column].numpy()])

@@ -86,6 +86,24 @@ def test_under_shift_it_beats_one_temperature_and_the_added_spread_is_epistemic(
     ).mean()
 
 
+@pytest.mark.parametrize("change", ["noise", "brightness", "contrast"])
+def test_a_harmless_change_is_noticed_and_costs_next_to_nothing(change):
+    x, y = map(torch.tensor, load_digits(return_X_y=True))
+    parts = torch.randperm(len(y)).tensor_split([600, 900])
+    train, validation, (x, y) = ((x[rows].float() / 16, y[rows]) for rows in parts)
+    model = trained(mlp(64, 64, 10, activation=nn.ReLU), *train, F.cross_entropy, 400)
+    posterior = db.fit(model, train, likelihood="categorical", validation=validation)
+    changed = {
+        "noise": x + 0.1 * torch.randn(x.shape),
+        "brightness": x + 0.1,
+        "contrast": 0.8 * x + 0.06,
+    }
+    x = changed[change].clamp(0, 1)
+    assert posterior.unfamiliar(x).float().mean() > 0.9
+    best = one_temperature(model, validation)
+    assert db.evaluate(posterior, (x, y))["nll"] < 1.1 * nll(model, (x, y), best)
+
+
 @METHODS
 @pytest.mark.filterwarnings("ignore:Confidence was off")  # True of this prior.
 def test_a_given_prior_is_not_tuned_on_validation_rows(method):
@@ -120,13 +138,36 @@ def test_a_regression_that_knows_its_rows_by_heart_gets_honest_intervals(method,
 
 
 @pytest.mark.filterwarnings("ignore::dubito.errors.TrustWarning")
-@pytest.mark.parametrize("method", [db.SWA(), db.SWAG(), db.Subspace()], ids=repr)
+@pytest.mark.parametrize(
+    "method", [db.SWA(), db.SWAG(), db.Subspace(), db.IVON(), db.SGMCMC()], ids=repr
+)
 def test_so_does_it_under_the_other_methods_that_stay_near_the_model(method):
     model, train, test = memorised(200)
     posterior = db.fit(model, train, likelihood="gaussian", method=method)
     scores = db.evaluate(posterior, test)
     assert scores["coverage"] > 0.88
     assert posterior.predict(test[0]).std.median() < 1.5 * scores["rmse"]
+
+
+@pytest.mark.filterwarnings("ignore::dubito.errors.TrustWarning")
+@pytest.mark.parametrize("is_validated", [False, True])
+def test_a_chain_that_never_leaves_such_a_model_gets_them_too(is_validated):
+    model, train, test = memorised(200)
+    options = {"method": db.SGMCMC(temperature=0.01), "validation": wave(300, 0.5)}
+    options["validation"] = options["validation"] if is_validated else None
+    posterior = db.fit(model, train, likelihood="gaussian", **options)
+    assert 0.88 < db.evaluate(posterior, test)["coverage"] < 0.99
+
+
+@pytest.mark.parametrize("method", [None, db.MAP(epochs=0)], ids=repr)
+def test_a_few_of_many_training_rows_do_not_pass_as_validation_rows(method):
+    model, x = mlp(3, 80, 80, 2), torch.randn(9000, 3)
+    y = model(x).argmax(1)
+    with pytest.warns(db.TrustWarning) as caught:
+        db.fit(
+            model, (x, y), likelihood="categorical", method=method, validation=(x[:900], y[:900])
+        )
+    assert any("100% are training rows" in str(warning.message) for warning in caught)
 
 
 def test_repeated_rows_do_not_hide_it():
