@@ -216,6 +216,8 @@ def evenness(values: Pointwise, errors: float = _STANDARD_ERRORS) -> list[Check]
     order = values["mean"].argsort(stable=True)
     ends = {"lowest": order[:count], "highest": order[-count:]}
     end, rows = min(ends.items(), key=lambda pair: covered[pair[1]].mean())
+    if len(values["row"][rows].unique()) < _MIN_ROWS:  # They may be one season, or one group.
+        return []
     coverage, least = covered[rows].mean().item(), COVERAGE_LEVEL - _EVEN_SLACK
     error = math.sqrt(least * (1 - least) / count)
     if coverage >= least - errors * max(error, standard_error(covered[rows], values["row"][rows])):
