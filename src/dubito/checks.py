@@ -34,9 +34,13 @@ class Check(Registered):
     def of_output(self, index: int) -> "Check":
         return replace(self, advice=f"Output {index}: {self.advice}")
 
+    @property
+    def message(self) -> str:
+        """Return the advice, and for a doubt also the name under which the manual explains it."""
+        return self.advice + f" [{self.name}]" * (self.verdict != "ok")
+
     def __str__(self) -> str:
-        """Show a doubt with its name, under which the manual explains it."""
-        return f"{self.verdict:<5} {self.advice}" + f" [{self.name}]" * (self.verdict != "ok")
+        return f"{self.verdict:<5} {self.message}"
 
 
 def judge(
@@ -79,4 +83,4 @@ def warn_about(checks: Iterable[Check]) -> None:
     """
     for check in checks:
         if check.verdict != "ok":
-            warnings.warn(check.advice, TrustWarning, stacklevel=3)
+            warnings.warn(check.message, TrustWarning, stacklevel=3)

@@ -179,7 +179,7 @@ def doubts(results: Sequence[Check]) -> None:
     """Print a warning for each check that did not pass."""
     for check in results:
         if check.verdict != "ok":
-            print(f"warning: {check.advice}", file=sys.stderr)
+            print(f"warning: {check.message}", file=sys.stderr)
 
 
 def _number(value: float) -> str:

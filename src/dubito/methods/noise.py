@@ -23,6 +23,7 @@ from dubito.diagnostics.fit_checks import VERY_FLEXIBLE
 from dubito.errors import InputError
 from dubito.inference import Problem, Target
 from dubito.inference.examination import SAMPLE_ROWS
+from dubito.inference.gaussian_prior import GaussianPrior
 from dubito.inference.minibatches import CyclingBatches
 from dubito.likelihoods import Poisson
 from dubito.methods.base import Method
@@ -72,6 +73,8 @@ class HonestNoise(NamedTuple):
 
 def mended(problem: Problem, posterior: NetworkPosterior, run: Run) -> NetworkPosterior:
     """Raise the noise of a posterior that stays near the model and has its training residuals."""
+    if isinstance(problem.prior, GaussianPrior):  # No copy could know what the earlier rows taught.
+        return posterior
     draws = posterior.draws
     if problem.validation is not None or not draws.log_noise.numel() or len(problem.starts) > 1:
         return replace(

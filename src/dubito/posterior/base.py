@@ -219,7 +219,7 @@ class Posterior(Registered, ABC):
 
     def _repr_html_(self) -> str:
         cell = '<td style="text-align: left">{}</td>'.format
-        rows = [f"<tr>{cell(c.verdict)}{cell(html.escape(c.advice))}</tr>" for c in self.checks]
+        rows = [f"<tr>{cell(c.verdict)}{cell(html.escape(c.message))}</tr>" for c in self.checks]
         title, *details = map(html.escape, self._heading())
         return (
             f"<p><b>{title}</b><br>{'<br>'.join(details)}</p><table>{''.join(rows)}</table>"

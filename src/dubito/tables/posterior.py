@@ -142,10 +142,10 @@ class TablePosterior(DerivedPosterior):
         """Speak of the table, since the network and its prior were not the user's choice."""
         rows = f", fitted to {self.training_rows:,} rows" if self.training_rows else ""
         lines = [f"Model of {quoted(self.encoding.outcome.name)}{rows}"]
-        lines.append(f"inputs: {listed(self.encoding.names, 8)}")
+        lines.append(f"inputs: {listed(self.encoding.names[:-1], 8)}")
         for kind, values in {self.scored_on: self.scores, **self.other_scores}.items():
             figures = ", ".join(f"{name} {float(f'{v:.4g}'):,g}" for name, v in values.items())
-            lines += [f"scores on {_HELD_OUT[kind]}: {figures}"] * bool(values)
+            lines += [f"scores of the fit on {_HELD_OUT[kind]}: {figures}"] * bool(values)
         return [*lines, *(f"note: {notice}" for notice in self.notices)]
 
     @property

@@ -2,16 +2,17 @@
 
 from dataclasses import replace
 
-import numpy as np
 from torch import Tensor
 
 from dubito.tables.encoding import Observations
-from dubito.tables.structure.copies import REPLICATED_SHARE, codes_of
+from dubito.tables.structure.copies import codes_of
 
 #: A mean weight within this factor of 1 needs no word.
 _USUAL_WEIGHT = 1.5
 #: Only in a tally is the mean weight above this. Elsewhere, so many rows never agree in all cells.
 _MAX_REPEATS = 10
+#: A tally has this share of its cells, and this share of its rows are different cells.
+_FILLED = 0.75
 
 
 def as_counts(values: Tensor, observed: Observations) -> tuple[Observations, list[str]]:
@@ -33,12 +34,14 @@ def as_counts(values: Tensor, observed: Observations) -> tuple[Observations, lis
 
 
 def _is_tally(values: Tensor, observed: Observations) -> bool:
-    """Tell whether whole weights count the cases of each target, for inputs that have several."""
+    """Tell whether whole weights count the cases in the cells of a grid of inputs and targets.
+
+    A tally has one row for a cell, and fills most cells. A survey has many rows for a cell, or else
+    only one target for most inputs.
+    """
     assert observed.weights is not None
-    inputs = codes_of(list(values.numpy().T))
-    cells = codes_of([inputs, observed.targets.numpy()])
-    targets_of_each = np.bincount(inputs[np.unique(cells, return_index=True)[1]])
-    is_whole = bool((observed.weights % 1 == 0).all())
-    is_replicated = (targets_of_each > 1).mean() > REPLICATED_SHARE
-    # A survey has a row for each person, and so many rows for a cell.
-    return is_whole and is_replicated and 2 * (cells.max() + 1) > len(cells)
+    inputs, targets = codes_of(list(values.numpy().T)), codes_of([observed.targets.numpy()])
+    cells = codes_of([inputs, targets]).max() + 1
+    filled = cells / (inputs.max() + 1) / (targets.max() + 1)
+    is_whole = (observed.weights % 1 == 0).all()
+    return bool(is_whole and filled > _FILLED and cells > _FILLED * len(observed))

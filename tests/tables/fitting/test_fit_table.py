@@ -69,3 +69,13 @@ def test_the_model_does_not_keep_the_table():
     x = np.random.default_rng(0).normal(size=(20_000, 20))
     frame = pl.DataFrame(x).with_columns(y=pl.col("column_0") + pl.col("column_1"))
     assert len(pickle.dumps(db.fit_table(frame, "y", method="linear"))) < x.nbytes
+
+
+def test_a_printed_model_speaks_of_its_table():
+    rows = {
+        "area": [30, 45, 50, 62, 70, 81, 95, 120],
+        "rent": [61, 89, 102, 123, 141, 160, 192, 239],
+    }
+    title, inputs, scores, *_ = str(db.fit_table(rows, "rent", method="linear")).splitlines()
+    assert (title, inputs) == ('Model of "rent", fitted to 8 rows', 'inputs: "area"')
+    assert scores.startswith("scores of the fit on shuffled rows: nll ")

@@ -14,7 +14,8 @@ import dubito as db
 from dubito.cli import main
 from dubito.posterior import Outputs
 from dubito.sklearn import BayesianClassifier, BayesianRegressor
-from dubito.tables.encoding import CountOutcome, GradeOutcome
+from dubito.tables import weighting
+from dubito.tables.encoding import CountOutcome, GradeOutcome, Observations
 from dubito.tables.models import recipe
 
 pytestmark = pytest.mark.filterwarnings("ignore::dubito.errors.TrustWarning")
@@ -203,6 +204,14 @@ def test_weights_that_cannot_be_numbers_of_rows_only_say_which_rows_matter(mean)
     scaled, plain = (BayesianRegressor("linear").fit(x, y, w) for w in (given, shares))
     assert_close(scaled.predictive(x).epistemic, plain.predictive(x).epistemic, rtol=1e-3, atol=0)
     assert "divided by that mean" in scaled.notices_[-1]
+
+
+@pytest.mark.parametrize("ages", [2, 10, 60, 600])
+@pytest.mark.parametrize("answers", [2, 1000])
+def test_a_survey_of_few_kinds_of_people_is_no_tally(ages, answers):
+    people = torch.stack([torch.randint(count, (1500,)) for count in (ages, 2, 5)], 1)
+    rows = Observations(torch.randint(answers, (1500,)), torch.randint(500, 3000, (1500,)).double())
+    assert weighting.as_counts(people, rows)[0].weights.mean().item() == pytest.approx(1)
 
 
 def test_the_large_weights_of_a_tally_are_numbers_of_rows():

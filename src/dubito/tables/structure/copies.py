@@ -15,7 +15,7 @@ _FEW_VALUES, _MAX_COLUMNS = 20, 16
 #: Rows are copies if fewer than so many others would agree with one of them by chance.
 _MAX_CHANCE = 0.05
 #: Repeated inputs are a design's replicates if this share of them come with several targets.
-REPLICATED_SHARE = 0.1
+_REPLICATED_SHARE = 0.1
 #: So many rows are searched for so many neighbours, to see whether the rows lie in tight clusters.
 _PROBES, _NEIGHBOURS = 200, 48
 #: They do if, for a share of the rows, the next neighbour is so many times as far as the last.
@@ -49,7 +49,7 @@ def repeats(values: Values, targets: NDArray[Any], numbers: Sequence[int]) -> Co
     if len(first) == len(rows):
         return np.ones(len(rows), np.int64)
     varied = np.bincount(inputs[first]) > 1
-    if varied.sum() > REPLICATED_SHARE * (np.bincount(inputs) > 1).sum():
+    if varied.sum() > _REPLICATED_SHARE * (np.bincount(inputs) > 1).sum():
         return np.ones(len(rows), np.int64)
     shares = []
     for column in (*(values[first, index] for index in numbers), targets[first]):

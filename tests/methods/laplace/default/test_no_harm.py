@@ -170,6 +170,16 @@ def test_a_few_of_many_training_rows_do_not_pass_as_validation_rows(method):
     assert any("100% are training rows" in str(warning.message) for warning in caught)
 
 
+@pytest.mark.filterwarnings("ignore::dubito.errors.TrustWarning")
+@pytest.mark.parametrize("method", [db.VI(epochs=200, kl_weight=1), db.IVON(epochs=100)], ids=repr)
+def test_a_few_new_rows_keep_the_noise_that_many_earlier_ones_showed(method):
+    x, y = wave(2000, 0.1)
+    model = trained(mlp(3, 32, 1, activation=nn.Tanh), x, y[:, None], F.mse_loss, 800, 0.02)
+    first = db.fit(model, (x, y), likelihood="gaussian", method=db.Laplace())
+    second = db.fit(model, wave(40, 0.1), likelihood="gaussian", method=method, prior=first)
+    assert second.predict(x).aleatoric.mean().sqrt().item() == pytest.approx(0.1, rel=0.3)
+
+
 def test_repeated_rows_do_not_hide_it():
     model, (x, y), test = memorised(200)
     posterior = db.fit(model, (x.repeat(3, 1), y.repeat(3)), likelihood="gaussian")
