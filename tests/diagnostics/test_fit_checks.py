@@ -41,7 +41,7 @@ def test_a_broken_run_warns_once_for_each_check(method, loud):
         posterior = fit_wave(method)
     assert all(verdicts(posterior)[name] != "ok" for name in loud)
     assert [str(w.message) for w in caught] == [
-        c.advice for c in posterior.checks if c.verdict != "ok"
+        f"{c.advice} [{c.name}]" for c in posterior.checks if c.verdict != "ok"
     ]
 
 
