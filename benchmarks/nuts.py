@@ -67,7 +67,7 @@ def main():
     torch.manual_seed(0)
     warnings.simplefilter("ignore", db.TrustWarning)
 
-    model, data = network(), concrete(options.data)
+    model, data = network("silu"), concrete(options.data)
     trained = db.fit(model, data, likelihood="heteroscedastic", method=db.MAP())
     model.load_state_dict(trained.sample(1)[0])
     start = trained.draws.weights[0].numpy()
