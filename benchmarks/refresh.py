@@ -62,14 +62,20 @@ def processor():
     return f"{facts.get('model name', platform.machine())}{family}, with {vectors}"
 
 
-def version(line):
-    """A hash of the processor, the library, and the script with the others that it uses."""
+def sources(line):
+    """The script, and those that it uses from its own folder or from the tests."""
     paths = [script_of(line)]
     for path in paths:
         names = re.findall(r'^(?:from|import) (\w+)|"(\w+)\.py"', path.read_text("utf-8"), re.M)
-        beside = (path.with_name(f"{imported or called}.py") for imported, called in names)
-        paths += [other for other in dict.fromkeys(beside) if other.exists() and other not in paths]
-    paths += sorted(path for path in (ROOT / "src").rglob("*") if path.suffix in CODE)
+        folders = path.parent, ROOT / "tests"
+        used = (folder / f"{''.join(name)}.py" for name in names for folder in folders)
+        paths += [other for other in dict.fromkeys(used) if other.exists() and other not in paths]
+    return paths
+
+
+def version(line):
+    """A hash of the processor, the library, and the script's sources."""
+    paths = sources(line) + sorted(p for p in (ROOT / "src").rglob("*") if p.suffix in CODE)
     code = b"".join([processor().encode(), *map(Path.read_bytes, paths)])
     return hashlib.sha256(code).hexdigest()[:12]
 

@@ -1,5 +1,6 @@
 """The script that writes the manual's figures goes on where it stopped."""
 
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -25,3 +26,8 @@ def test_a_second_run_makes_only_the_tables_that_are_missing(tmp_path):
         (tmp_path / "helper.py").write_text(f"print('{word}')")
         subprocess.run(command, check=True)
         assert [line for line in page.read_text().split("\n") if line.isalpha()] == ["kept", word]
+
+
+def test_a_table_depends_on_the_models_that_its_script_takes_from_the_tests():
+    paths = runpy.run_path(str(REFRESH))["sources"]("python benchmarks/zoo_quality.py")
+    assert {path.name for path in paths} == {"zoo_quality.py", "zoo.py", "more_models.py"}
