@@ -15,6 +15,7 @@ from dubito.diagnostics import baselines, fit_checks, held_out_checks, novelty, 
 from dubito.errors import InputError
 from dubito.inference import Problem, identity
 from dubito.likelihoods import LikelihoodChoice
+from dubito.methods import noise
 from dubito.methods.base import Method, as_method
 from dubito.methods.laplace import default
 from dubito.methods.laplace.method import Laplace
@@ -124,6 +125,8 @@ def fitted(problem: Problem, method: Method, run: Run) -> Posterior:
     with seeded(run.child("method").seed, problem.network.placement.device):
         fit_checks.require_summaries(problem)
         posterior = in_standard_units(method, problem, run)
+        if method.leaves_noise_untested(problem):
+            posterior = noise.tested(problem, posterior, run.child("tested"))
         checks = [*problem.checks, *posterior.checks]
         checks += fit_checks.on_training_rows(problem, posterior)
         if posterior.familiarity is None:

@@ -117,6 +117,16 @@ def test_dates_heavy_tails_and_a_bent_mixture_are_served_in_the_targets_units(
     np.testing.assert_allclose(answers["novelty"], model.novelty(frame), atol=1e-3)
 
 
+def test_only_rows_with_a_gap_are_copied_for_the_network(monkeypatch):
+    monkeypatch.setitem(recipe._EFFORTS, "quick", (0.02, 0.1))
+    a, b, errors = np.random.default_rng(0).normal(size=(3, 200))
+    frame = pl.DataFrame({"a": a, "b": b})
+    filler = BayesianRegressor(effort="quick").fit(frame, a + errors).posterior_.encoding.gap_filler
+    values, places = filler(torch.tensor([[0.1, 0.2], [0.3, torch.nan]]).double())
+    assert values[places.unique()].isfinite().all()
+    assert len(values) == 2 + len(places) == 1 + places.max()
+
+
 def test_what_has_no_graph_is_refused_with_an_alternative(tmp_path):
     data, path = wave(40), tmp_path / "m.onnx"
     sampled = db.fit(mlp(3, 4, 1), data, likelihood="gaussian", method=BRIEF)

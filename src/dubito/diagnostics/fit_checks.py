@@ -90,7 +90,7 @@ def validation_is_unseen(problem: Problem) -> list[Check]:
 def memorisation(problem: Problem, draws: Draws) -> list[Check]:
     """Warn if a regression has fitted its rows by heart, or else return nothing.
 
-    This is for methods that stay near the model's weights.
+    This is for methods that train to a mode, or stay near the model's weights.
     """
     targets = target_count(problem)
     if problem.validation_sample or not draws.log_noise.numel() or draws.weights.shape[1] < targets:

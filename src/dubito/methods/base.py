@@ -36,6 +36,13 @@ class Method(Settings, ABC):
         """Tell whether it trains or samples under a default prior, which assumes standard units."""
         return not self.needs_trained_model
 
+    def leaves_noise_untested(self, problem: Problem) -> bool:
+        """Tell whether the noise could be one that was learnt by heart, after `fit`.
+
+        Most methods see to a noise level themselves, but not to sds that the model predicts.
+        """
+        return not problem.starts.log_noise.numel()
+
     @abstractmethod
     def fit(self, problem: Problem, run: Run) -> NetworkPosterior:
         """Infer the posterior.

@@ -124,6 +124,9 @@ class ChainMethod(Method):
         """Return the draws per chain for `size` weights: fewer for more, to bound their memory."""
         return min(500, max(25, 2**16 // size))
 
+    def leaves_noise_untested(self, problem: Problem) -> bool:
+        return False
+
     def fit(self, problem: Problem, run: Run) -> NetworkPosterior:
         count, size = problem.count("chains", self.chains, default=4), problem.network.layout.size
         flat, draws = problem.flat_prior(), self.draws or self._default_draws(size)

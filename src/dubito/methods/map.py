@@ -40,6 +40,9 @@ class MAP(Method):
         self._whole("epochs", at_least=0)
         self._real("learning_rate", above=0)
 
+    def leaves_noise_untested(self, problem: Problem) -> bool:
+        return self.epochs != 0  # With none, the model is scored as it is.
+
     def fit(self, problem: Problem, run: Run) -> NetworkPosterior:
         problem.require_one_model("MAP")
         if problem.prior is None and self.epochs is None:
@@ -49,7 +52,8 @@ class MAP(Method):
         draws, engine = train(
             target, problem.starts, run, epochs=self.epochs, learning_rate=self.learning_rate
         )
-        return self._posterior(problem, draws, engine, point=draws)
+        checks = fit_checks.memorisation(problem, draws) if self.epochs == 0 else []
+        return self._posterior(problem, draws, engine, point=draws, checks=tuple(checks))
 
 
 def trained_start(problem: Problem, index: int, run: Run) -> Draws:

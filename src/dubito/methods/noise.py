@@ -54,6 +54,9 @@ _STANDARD_ERRORS = 2
 _NEARLY_ALL = 0.005
 #: A noise that was inferred stands, unless the error on unseen rows is so many times as large.
 _CONTRADICTED = 2
+#: Where there is hardly any noise, a copy's error is mostly that of its own brief training. It can
+#: then be four times the sd of a model that is right.
+_CONTRADICTED_IF_PRECISE = 5
 _FLAT_PRIOR = Normal(precision=1e-10)
 
 _RowSource = Data | Sequence[Batch]
@@ -93,14 +96,70 @@ def checked(problem: Problem, posterior: NetworkPosterior, run: Run) -> NetworkP
     A chain or a family that starts at a model which knows its rows by heart may never leave it.
     """
     draws = posterior.draws
-    is_flexible = draws.weights.shape[1] >= VERY_FLEXIBLE * fit_checks.target_count(problem)
-    if not (is_flexible and draws.log_noise.numel()) or problem.region is not None:
+    if not (_is_flexible(problem, draws) and draws.log_noise.numel()) or problem.region is not None:
         return posterior
     problem = replace(problem, starts=problem.with_fitted_noise(draws[-1:]))
     other = mended(problem, quality.with_noise_from_validation(problem, posterior), run)
     if (other.draws.log_noise - draws.log_noise).mean(0).max() > math.log(_CONTRADICTED):
         return other
     return replace(posterior, checks=(*posterior.checks, *fit_checks.memorisation(problem, draws)))
+
+
+def tested(problem: Problem, posterior: NetworkPosterior, run: Run) -> NetworkPosterior:
+    """Raise a noise that only training rows vouch for, if unseen rows clearly contradict it.
+
+    A floor is one number for all outputs, so `problem` must be in the user's units.
+    """
+    draws = posterior.draws
+    has_noise = draws.log_noise.numel() or hasattr(problem.likelihood, "min_sd")
+    if not (has_noise and _is_flexible(problem, draws)) or isinstance(problem.prior, GaussianPrior):
+        return posterior
+    start = problem.starts if posterior.point is None else posterior.point
+    honest = with_honest_noise(replace(problem, starts=start[:1]), run, may_refuse=False)
+    others = tuple(check for check in posterior.checks if check.name != "noise")
+    raised = replace(posterior, checks=(*others, *honest.checks))
+    if honest.is_raised:
+        draws = replace(draws, log_noise=draws.log_noise.maximum(honest.problem.starts.log_noise))
+        raised = replace(raised, likelihood=honest.problem.likelihood, draws=draws)
+    if rows := problem.validation_sample:
+        raised = quality.with_noise_from_validation(problem, raised)
+        gain = quality.mean_nll(posterior, rows) - quality.mean_nll(raised, rows)
+        return raised if gain > math.log(_CONTRADICTED) else posterior
+    if not honest.is_raised:
+        return raised if any(check.value < _MEMORISED for check in honest.checks) else posterior
+    added, variances = honest.checks[0].value ** 2, _target_variances(problem)
+    old, new = (_typical_sds(p, problem, variances.numel()) for p in (posterior, raised))
+    is_floor = not draws.log_noise.numel()
+    widening = ((new / old).min() if is_floor else (new / old).log().mean().exp()).item()
+    needed: float = _CONTRADICTED
+    if added < _MEMORISED * variances.mean():
+        # Separate runs agree on the training rows, but their spread on new ones holds such errors.
+        needed = math.inf if posterior.chains > 1 else _CONTRADICTED_IF_PRECISE
+    if widening < needed:
+        return posterior
+    if is_floor and added > _CONTRADICTED**2 * variances.min():
+        finding = "Its sds are too small for unseen rows, and no one floor suits all its outputs."
+        doubt = judge("noise", widening, finding, "Standardise the targets.", warn=True)
+        return replace(posterior, checks=(*others, doubt))
+    return raised
+
+
+def _is_flexible(problem: Problem, draws: Draws) -> bool:
+    return draws.weights.shape[1] >= VERY_FLEXIBLE * fit_checks.target_count(problem)
+
+
+def _typical_sds(posterior: NetworkPosterior, problem: Problem, columns: int) -> Tensor:
+    """Return the geometric mean of each column's predictive sd on the training rows."""
+    sds = [p.std.reshape(-1, columns) for p, _ in posterior.predict_batches(problem.sample)]
+    return torch.cat(sds).double().clamp_min(1e-300).log().mean(0).exp()
+
+
+def _target_variances(problem: Problem) -> Tensor:
+    """Return the variance of each column of targets, or of them all if their shapes differ."""
+    targets = torch.cat([batch.targets.double().flatten() for batch in problem.sample])
+    if len(shapes := {batch.targets.shape[1:] for batch in problem.sample}) == 1:
+        targets = targets.view(-1, shapes.pop().numel())
+    return targets.var(0, correction=0)
 
 
 def with_honest_noise(problem: Problem, run: Run, *, may_refuse: bool = True) -> HonestNoise:
@@ -158,10 +217,11 @@ def _raised(problem: Problem, gaps: Tensor, loser: str) -> HonestNoise:
     else:
         likelihood: Any = problem.likelihood
         floor = math.sqrt(likelihood.min_sd**2 + added.mean().item())
-        problem = replace(problem, likelihood=replace(likelihood, min_sd=floor, max_sd=None))
+        cap = likelihood.max_sd if (likelihood.max_sd or 0) > floor else None
+        problem = replace(problem, likelihood=replace(likelihood, min_sd=floor, max_sd=cap))
     sd = added.mean().sqrt().item()
     finding = f"The noise includes an sd of {sd:.3g}, "
-    finding += f"which {loser} lost on {len(gaps):,} unseen rows."
+    finding += f"for the extra error of {loser} on {len(gaps):,} unseen rows."
     return HonestNoise(problem, [Check("noise", sd, "ok", finding)], is_raised=True)
 
 
@@ -258,10 +318,7 @@ class _Retraining(Method):
         target = Target(
             problem, problem.flat_prior(_FLAT_PRIOR), for_mode=True, threads=run.threads
         )
-        targets = torch.cat([batch.targets.double().flatten() for batch in problem.sample])
-        if len(shapes := {batch.targets.shape[1:] for batch in problem.sample}) == 1:
-            targets = targets.view(-1, shapes.pop().numel())
-        variance = targets.var(0, correction=0).mean().item()
+        variance = _target_variances(problem).mean().item()
         best = SimpleNamespace(error=math.inf, draws=problem.starts)
         with run.stage("Training", len(_RATES) * _STEPS) as progress:
             for rate in _RATES:

@@ -45,6 +45,9 @@ class SMC(Method):
         self._whole("draws", at_least=8)
         self._whole("moves", at_least=1)
 
+    def leaves_noise_untested(self, problem: Problem) -> bool:
+        return False
+
     def fit(self, problem: Problem, run: Run) -> NetworkPosterior:
         problem.require_one_model("SMC")
         flat, weights = problem.flat_prior(), problem.starts.weights

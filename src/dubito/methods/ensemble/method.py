@@ -52,6 +52,9 @@ class Ensemble(Method):
     def learns_from_scratch(self) -> bool:
         return self.method.learns_from_scratch
 
+    def leaves_noise_untested(self, problem: Problem) -> bool:
+        return isinstance(self.method, MAP) or self.method.leaves_noise_untested(problem)
+
     def fit(self, problem: Problem, run: Run) -> NetworkPosterior:
         count = problem.count("members", self.members, default=5)
         weights, what = problem.starts.weights[0], f"{count} members"

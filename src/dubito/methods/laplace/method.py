@@ -106,6 +106,9 @@ class Laplace(Method):
                 "closed_form needs the default structure, curvature and linearisation."
             )
 
+    def leaves_noise_untested(self, problem: Problem) -> bool:
+        return False
+
     def fit(self, problem: Problem, run: Run) -> NetworkPosterior:
         problem.require_one_model("Laplace")
         names = chosen_weights(problem, self.weights)

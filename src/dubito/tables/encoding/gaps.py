@@ -74,12 +74,12 @@ class GapFiller:
         if not self._is_complete.any() or not (is_traced(values) or has_gap.any()):
             return values, None
         rows, ranks = values.shape[0], has_gap.long().cumsum(0) - 1
-        # One row more, since a trace cannot allow for an empty selection.
+        # A trace cannot allow for an empty selection, so one row more is filled, and then dropped.
         chosen = values[torch.cat([has_gap.nonzero()[:, 0], ranks.new_zeros(1)])]
         copies = torch.where(self._gaps(chosen)[:, None], self._fillings(chosen), chosen[:, None])
         originals, steps = (torch.arange(count, device=values.device) for count in (rows, FILLINGS))
         places = torch.where(has_gap, rows + FILLINGS * ranks + steps[:, None], originals)
-        return torch.cat([values, copies.flatten(0, 1)]), places
+        return torch.cat([values, copies.flatten(0, 1)])[:-FILLINGS], places
 
     def _gaps(self, values: Tensor) -> Tensor:
         return terms.is_missing(values) & torch.tensor(self._is_complete, device=values.device)
