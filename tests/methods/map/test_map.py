@@ -25,9 +25,7 @@ def test_validation_data_stop_overfitting():
     model, train, held_out, test = mlp(3, 32, 32, 1), wave(60), wave(60), wave(500)
     options = {"likelihood": "gaussian", "method": db.MAP(), "prior": db.priors.Normal()}
     stopped = db.fit(model, train, validation=held_out, **options)
-    assert (
-        db.evaluate(stopped, test)["nll"]
-        < 1.2
-        < db.evaluate(db.fit(model, train, **options), test)["nll"]
-    )
+    early, late = (db.evaluate(p, test) for p in (stopped, db.fit(model, train, **options)))
+    assert early["nll"] < 0.6 < late["nll"]
+    assert early["rmse"] < 0.7 * late["rmse"]
     assert "coverage" in [check.name for check in stopped.checks]
