@@ -35,9 +35,9 @@ def carried():
     return int(Path("/sys/class/net/lo/statistics/tx_bytes").read_text())
 
 
-def fit(model, data, method, **options):
+def fit(model, data, method, likelihood="gaussian", **options):
     started, before = time.perf_counter(), carried()
-    posterior = db.fit(model, data, likelihood="gaussian", method=method, **options)
+    posterior = db.fit(model, data, likelihood=likelihood, method=method, **options)
     return posterior, time.perf_counter() - started, (carried() - before) / 1e6
 
 
@@ -58,7 +58,7 @@ def sampled(width, rows, draws, checkpointed=False):
     )
 
 
-def members(workers, on_dask):
+def members(workers, on_dask, noise_sd=0.1):
     from distributed import Client
 
     (model, data), method = problem(256, 16_000), db.MAP(epochs=8, learning_rate=0.003)
@@ -69,8 +69,10 @@ def members(workers, on_dask):
             stack.enter_context(joblib.parallel_config(backend="dask"))
         n_jobs = None if on_dask else workers
         fit(*problem(4, 50), db.Ensemble(method, members=4), n_jobs=n_jobs)  # Workers import torch.
-        _, seconds, traffic = fit(model, data, db.Ensemble(method, members=4), n_jobs=n_jobs)
+        ensemble, noise = db.Ensemble(method, members=4), db.likelihoods.Gaussian(noise_sd=noise_sd)
+        _, seconds, traffic = fit(model, data, ensemble, noise, n_jobs=n_jobs)
     way, traffic = ("Dask", f"{traffic:.0f}") if on_dask else ("`n_jobs`", "")
+    way += ", with the noise unknown" * (noise_sd is None)
     return f"| 4 members of 1,000 steps, by {way} | {workers} | {seconds:.1f} | {traffic} |"
 
 
@@ -98,7 +100,7 @@ def main():
     ]:  # fmt: skip
         apart(sampled, sizes)
     print("\n| Work | Processes | Seconds | Traffic, MB |\n" + "|---" * 4 + "|")
-    for arguments in [(1, False), (2, False), (2, True)]:
+    for arguments in [(1, False), (2, False), (2, True), (1, False, None)]:
         apart(members, arguments)
     for size in (1, 2):
         with tempfile.TemporaryDirectory() as folder:
