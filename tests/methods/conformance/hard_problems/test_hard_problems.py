@@ -31,16 +31,21 @@ def test_a_linear_model_that_mixes_only_where_it_has_data_draws_a_warning():
         db.fit(nn.Linear(100, 1), (x, x[:, 0]), method=method, **options)
 
 
-@pytest.fixture(scope="module")
-def overfitted():
+def learnt_by_heart(outputs, losses):
+    """Return a wide network that has minimised these losses on 50 noisy rows, and those rows."""
     torch.manual_seed(0)
-    model, (x, y) = mlp(3, 100, 1, activation=nn.ReLU), wave(50, 0.4)
+    model, (x, y) = mlp(3, 100, outputs, activation=nn.ReLU), wave(50, 0.4)
     optimiser = torch.optim.Adam(model.parameters(), 0.01)
     for _ in range(1500):
         optimiser.zero_grad()
-        (model(x)[:, 0] - y).square().mean().backward()
+        losses(y, *model(x).T).mean().backward()
         optimiser.step()
-    return model, (x, y), wave(500, 0.4)
+    return model, (x, y)
+
+
+@pytest.fixture(scope="module")
+def overfitted():
+    return *learnt_by_heart(1, lambda y, mean: (mean - y).square()), wave(500, 0.4)
 
 
 @pytest.mark.parametrize("method", [db.Laplace(), db.SWAG(), db.SGMCMC(), db.VI()])
@@ -75,15 +80,11 @@ def test_a_model_that_is_scored_as_it_is_keeps_its_noise_and_warns(overfitted):
 @pytest.fixture(scope="module")
 def too_sure():
     """This network predicts its own sds, and has shrunk them to its training residuals."""
-    torch.manual_seed(0)
-    model, (x, y) = mlp(3, 100, 2, activation=nn.ReLU), wave(50, 0.4)
-    optimiser = torch.optim.Adam(model.parameters(), 0.01)
-    for _ in range(1500):
-        optimiser.zero_grad()
-        mean, log_sd = model(x).T
-        (log_sd + ((mean - y) / log_sd.exp()).square() / 2).mean().backward()
-        optimiser.step()
-    return model, (x, y), wave(100, 0.4), wave(500, 0.4)
+
+    def nlls(y, mean, log_sd):
+        return log_sd + ((mean - y) / log_sd.exp()).square() / 2
+
+    return *learnt_by_heart(2, nlls), wave(100, 0.4), wave(500, 0.4)
 
 
 @pytest.mark.parametrize(
